@@ -1,0 +1,1 @@
+"""Measure adversarial robustness with generative attacks, on fused kernels."""

@@ -1,0 +1,1 @@
+"""Classifiers, their frozen form, and generators."""

@@ -1,0 +1,1 @@
+"""Fused ops with gradients, for CPU and CUDA tensors."""

@@ -1,0 +1,1 @@
+"""Targeted transfer attacks on image classifiers."""

@@ -1,0 +1,1 @@
+"""Triton kernels, installed as `advfast.kernels` and imported only for CUDA tensors."""

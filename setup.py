@@ -1,0 +1,88 @@
+"""Builds the extension through ninja. Metadata is in pyproject.toml."""
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import ninja
+import pybind11
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+ROOT = Path(__file__).parent.resolve()
+CSRC = ROOT / "csrc"
+
+# Lowest level first: where objects share an inline function, the linker keeps the first copy,
+# so no level ever calls into code that needs a higher one.
+LEVELS = {"portable": ""}
+if platform.machine() == "x86_64":
+    LEVELS["avx2"] = "-mavx2 -mfma -mbmi -mbmi2 -mpopcnt"
+    LEVELS["avx512"] = (
+        f"{LEVELS['avx2']} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vpopcntdq"
+        " -mprefer-vector-width=512"
+    )
+
+MACOS = sys.platform == "darwin"
+CXX = os.environ.get("CXX", "c++")
+OPENMP = "" if MACOS else "-fopenmp"  # Apple's compiler has none; the kernels then run serially
+INCLUDES = shlex.join(
+    f"-I{folder}" for folder in (CSRC, pybind11.get_include(), sysconfig.get_path("include"))
+)
+COMPILE = (
+    f"{CXX} -std=c++20 -O3 -fPIC -fvisibility=hidden -fno-math-errno -fno-trapping-math"
+    f" -Wall -Wextra {OPENMP} {INCLUDES} {os.environ.get('CXXFLAGS', '')}"
+)
+LINK = (
+    f"{CXX} -shared {OPENMP} {'-undefined dynamic_lookup' if MACOS else ''}"
+    f" {os.environ.get('LDFLAGS', '')}"
+)
+
+# An object file's name, its source and the command that compiles it.
+Unit = tuple[str, Path, str]
+
+
+def cpu_units() -> list[Unit]:
+    """Bindings are compiled once, and kernels once per SIMD level."""
+    units = [(f"bind_{path.stem}.o", path, COMPILE) for path in sorted(CSRC.glob("bind/*.cpp"))]
+    for level, flags in LEVELS.items():
+        units += [
+            (f"{path.stem}.{level}.o", path, f"{COMPILE} {flags} -DADVFAST_LEVEL={level}")
+            for path in sorted(CSRC.glob("*.cpp"))
+        ]
+    return units
+
+
+def build_module(name: str, units: list[Unit], link: str) -> Path:
+    # A fixed folder, since pip's temporary one would make every build a full one.
+    folder = ROOT / "build" / f"{name}.{sys.implementation.cache_tag}"
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "build.ninja").open("w") as file:
+        writer = ninja.Writer(file, width=10_000)
+        writer.rule("compile", "$run -MD -MF $out.d -c $in -o $out", depfile="$out.d", deps="gcc")
+        writer.rule("link", f"{link} $in -o $out")
+        for output, source, command in units:
+            writer.build(output, "compile", str(source), variables={"run": command})
+        writer.build("module.so", "link", [output for output, _, _ in units])
+    subprocess.run([Path(ninja.BIN_DIR) / "ninja", "-C", folder], check=True)
+    return folder / "module.so"
+
+
+MODULES = {"advfast._C": (cpu_units(), LINK)}
+
+
+class NinjaBuild(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        destination = Path(self.get_ext_fullpath(ext.name))
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy2(build_module(ext.name, *MODULES[ext.name]), destination)
+
+
+setup(
+    ext_modules=[Extension(name, sources=[]) for name in MODULES],
+    cmdclass={"build_ext": NinjaBuild},
+)
