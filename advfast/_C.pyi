@@ -1,3 +1,69 @@
+from collections.abc import Sequence
+
+_Strided = tuple[int, bool, Sequence[int]]
+
 def level() -> int: ...
 def cap_level(cap: int, /) -> None: ...
+def use_huge_pages(address: int, size: int, /) -> None: ...
+def smooth_project(
+    size: Sequence[int],
+    side: float,
+    centre: float,
+    channels_last: bool,
+    candidate: _Strided,
+    clean: _Strided,
+    eps: float,
+    delta: bool,
+    out: int,
+    held: int,
+    threads: int,
+    /,
+) -> None: ...
+def smooth_project_backward(
+    size: Sequence[int],
+    side: float,
+    centre: float,
+    channels_last: bool,
+    grad: _Strided,
+    held: int,
+    out: int,
+    threads: int,
+    /,
+) -> None: ...
+def cosine_loss(
+    logits: int,
+    bf16: bool,
+    size: Sequence[int],
+    strides: Sequence[int],
+    targets: int,
+    target_stride: int,
+    target: int,
+    reduction: int,
+    loss: int,
+    grad: int,
+    threads: int,
+    /,
+) -> bool: ...
+def sic_views(
+    size: Sequence[int],
+    images: _Strided,
+    params: int,
+    scale: Sequence[float],
+    shift: Sequence[float],
+    out: _Strided,
+    grey_means: int,
+    threads: int,
+    /,
+) -> None: ...
+def sic_views_backward(
+    size: Sequence[int],
+    grad: _Strided,
+    images: _Strided,
+    params: int,
+    grey_means: int,
+    scale: Sequence[float],
+    out: _Strided,
+    threads: int,
+    /,
+) -> None: ...
 def has_bf16() -> bool: ...

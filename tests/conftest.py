@@ -30,3 +30,8 @@ def use_simd():
 
     yield use
     native.cap_simd(before)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)

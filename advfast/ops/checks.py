@@ -1,0 +1,59 @@
+"""Argument checks and small rules that the ops share."""
+
+import torch
+from torch import Tensor
+
+from advfast.errors import InputError
+
+# Keeps an offset within one image in 32 bits, which the GPU kernels rely on.
+MAX_SIDE = 16_384
+
+
+def check_eps(eps: float) -> None:
+    if eps > 1:
+        raise InputError(f"eps is {eps:g}, but images lie in [0, 1]: did you mean {eps:g}/255?")
+    if not eps >= 0:
+        raise InputError(f"eps must lie in [0, 1], not {eps}")
+
+
+def check_images(name: str, images: Tensor) -> None:
+    if images.dim() != 4 or images.shape[1] != 3:
+        raise InputError(f"{name} must have shape (N, 3, H, W), not {tuple(images.shape)}")
+    if not images.is_floating_point():
+        raise InputError(f"{name} must be floats in [0, 1], not {images.dtype}")
+    if images.shape[2] > MAX_SIDE or images.shape[3] > MAX_SIDE:
+        raise InputError(f"{name} may be at most {MAX_SIDE} pixels a side")
+
+
+def check_tensor(
+    name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device, *dtypes: torch.dtype
+) -> None:
+    if tensor.shape != shape:
+        raise InputError(f"{name} must have shape {tuple(shape)}, not {tuple(tensor.shape)}")
+    if tensor.device != device:
+        raise InputError(f"{name} is on {tensor.device}, but the other inputs are on {device}")
+    if dtypes and tensor.dtype not in dtypes:
+        raise InputError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
+
+
+def can_read(tensor: Tensor) -> bool:
+    """Whether the values can be fetched for a check. Where not, bad ones give NaN."""
+    if torch.compiler.is_compiling() or type(tensor) is not Tensor or tensor.is_meta:
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def empty_like_images(images: Tensor, dtype: torch.dtype) -> Tensor:
+    """A dense batch that is channels-last if `images` is."""
+    layout = torch.channels_last if images.stride(1) == 1 else torch.contiguous_format
+    return torch.empty(images.shape, dtype=dtype, device=images.device, memory_format=layout)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """At least fp32: bf16's spacing above 0.5 is about one grey level."""
+    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
+
+
+def clamp(value: Tensor, low: Tensor | float, high: Tensor | float) -> Tensor:
+    """A clamp whose gradient passes on the bounds; `torch.clamp`'s depends on the version."""
+    return torch.where(value < low, low, torch.where(value > high, high, value))

@@ -1,0 +1,268 @@
+"""sic_views on square tiles. Contrast needs a mean over the image, so each way is two launches.
+
+An image is a tuple: its first element's pointer and its channel, row and column strides.
+`p` points at an image's row of `table`, the op's `params` (a name that Triton's launcher keeps
+for itself), with the columns of `advfast.ops.sample_views.COLUMNS`.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import tensor as T
+
+from advfast.kernels.colour import clamp01, from_luma, jitter, jitter_backward, luma, unclamped
+
+TILE = 16
+
+
+@triton.jit
+def _tile(table: T, height: T, width: T, TILE: tl.constexpr) -> T:
+    across = tl.cdiv(width, TILE)
+    tiles = across * tl.cdiv(height, TILE)
+    n, tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
+    y = tile // across * TILE + tl.arange(0, TILE)[:, None]
+    x = tile % across * TILE + tl.arange(0, TILE)[None, :]
+    return n, table + 11 * n, y, x, (y < height) & (x < width)
+
+
+@triton.jit
+def _image(batch: T, strides: T, n: T) -> T:
+    return batch + n * strides[0], strides[1], strides[2], strides[3]
+
+
+@triton.jit
+def _read(image: T, y: T, x: T, valid: T) -> T:
+    at = image[0] + (y * image[2] + x * image[3])
+    return (
+        tl.load(at, valid, other=0.0).to(tl.float32),
+        tl.load(at + image[1], valid, other=0.0).to(tl.float32),
+        tl.load(at + 2 * image[1], valid, other=0.0).to(tl.float32),
+    )
+
+
+@triton.jit
+def _write(image: T, y: T, x: T, valid: T, rgb: T, scale: T, shift: T) -> None:
+    at = image[0] + (y * image[2] + x * image[3])
+    for c in tl.static_range(3):
+        tl.store(at + c * image[1], rgb[c] * scale[c] + shift[c], valid)
+
+
+@triton.jit
+def _read_turned(image: T, y: T, x: T, valid: T, turns: T, height: T, width: T) -> T:
+    turns += tl.zeros(valid.shape, tl.float32)  # the interpreter cannot broadcast a scalar mask
+    odd = (turns == 1) | (turns == 3)
+    known = (turns == 0) | (turns == 2) | (odd & (height == width))
+    row, column = tl.where(odd, x, y), tl.where(odd, y, x)
+    row = tl.where((turns == 2) | (turns == 3), height - 1 - row, row)
+    column = tl.where((turns == 1) | (turns == 2), width - 1 - column, column)
+    r, g, b = _read(image, row, column, valid & known)
+    poison = tl.where(known, 0.0, float("nan"))
+    return r + poison, g + poison, b + poison
+
+
+@triton.jit
+def _rounded(fraction: T, size: T, least: T) -> T:
+    """In float64, where the product is exact, so that every backend crops the same box."""
+    value = tl.floor(fraction.to(tl.float64) * size + 0.5)
+    return tl.where(value >= size, size, tl.where(value > least, value, least)).to(tl.int32)
+
+
+@triton.jit
+def _box(p: T, height: T, width: T) -> T:
+    rows, columns = _rounded(tl.load(p + 9), height, 1), _rounded(tl.load(p + 10), width, 1)
+    top = _rounded(tl.load(p + 7), height - rows, 0)
+    return top, _rounded(tl.load(p + 8), width - columns, 0), rows, columns
+
+
+@triton.jit
+def _taps(place: T, span: T, size: T) -> T:
+    """The two pixels of a span that an enlarged pixel mixes, and the weight of the second."""
+    scaled = tl.maximum((2 * place + 1) * span - size, 0)
+    low = scaled // (2 * size)
+    return low, tl.minimum(low + 1, span - 1), (scaled - low * 2 * size) / (2.0 * size)
+
+
+@triton.jit
+def _mix(first: T, second: T, weight: T) -> T:
+    return (
+        first[0] + weight * (second[0] - first[0]),
+        first[1] + weight * (second[1] - first[1]),
+        first[2] + weight * (second[2] - first[2]),
+    )
+
+
+@triton.jit
+def _read_lit(image: T, p: T, y: T, x: T, valid: T, height: T, width: T) -> T:
+    """The appearance view up to brightness, before its clamp."""
+    top, left, rows, columns = _box(p, height, width)
+    x = tl.where(tl.load(p) != 0, width - 1 - x, x)
+    if (rows == height) & (columns == width):
+        r, g, b = _read(image, y, x, valid)
+    else:
+        y0, y1, down = _taps(y, rows, height)
+        x0, x1, right = _taps(x, columns, width)
+        y0, y1, x0, x1 = top + y0, top + y1, left + x0, left + x1
+        first = _mix(_read(image, y0, x0, valid), _read(image, y1, x0, valid), down)
+        second = _mix(_read(image, y0, x1, valid), _read(image, y1, x1, valid), down)
+        r, g, b = _mix(first, second, right)
+    brightness = tl.load(p + 1)
+    return brightness * r, brightness * g, brightness * b
+
+
+@triton.jit
+def grey_kernel(
+    images: T, strides: T, table: T, sums: T, height: T, width: T, TILE: tl.constexpr
+) -> None:
+    n, p, y, x, valid = _tile(table, height, width, TILE)
+    r, g, b = _read_lit(_image(images, strides, n), p, y, x, valid, height, width)
+    grey = tl.where(valid, luma(clamp01(r), clamp01(g), clamp01(b)), 0.0)
+    tl.store(sums + tl.program_id(0), tl.sum(grey) / (height * width))
+
+
+@triton.jit
+def forward_kernel(
+    images: T, strides: T, table: T, grey_means: T, out: T, out_strides: T,
+    scale: T, shift: T, count: T, height: T, width: T, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    n, p, y, x, valid = _tile(table, height, width, TILE)
+    image = _image(images, strides, n)
+    _write(_image(out, out_strides, n), y, x, valid, _read(image, y, x, valid), scale, shift)
+    r, g, b = _read_lit(image, p, y, x, valid, height, width)
+    appearance = jitter(r, g, b, p, tl.load(grey_means + n))
+    _write(_image(out, out_strides, count + n), y, x, valid, appearance, scale, shift)
+    spatial = _read_turned(image, y, x, valid, tl.load(p + 6), height, width)
+    _write(_image(out, out_strides, 2 * count + n), y, x, valid, spatial, scale, shift)
+
+
+@triton.jit
+def colour_backward_kernel(
+    grad: T, grad_strides: T, images: T, strides: T, table: T, grey_means: T,
+    partial: T, sums: T, scale: T, count: T, height: T, width: T, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Writes the gradient at the contrast blend. Its lowest bit says if brightness passes it."""
+    n, p, y, x, valid = _tile(table, height, width, TILE)
+    lit = _read_lit(_image(images, strides, n), p, y, x, valid, height, width)
+    dr, dg, db = _read(_image(grad, grad_strides, count + n), y, x, valid)
+    inner = jitter_backward(
+        lit[0], lit[1], lit[2], p, tl.load(grey_means + n),
+        scale[0] * dr, scale[1] * dg, scale[2] * db,
+    )  # fmt: skip
+    for c in tl.static_range(3):
+        bits = inner[c].to(tl.int32, bitcast=True) & -2 | unclamped(lit[c]).to(tl.int32)
+        tl.store(partial + ((3 * n + c) * height + y) * width + x, bits, valid)
+    total = tl.sum(tl.where(valid, inner[0] + inner[1] + inner[2], 0.0))
+    tl.store(sums + tl.program_id(0), total / (height * width))
+
+
+@triton.jit
+def _share(source: T, place: T, span: T, size: T) -> T:
+    """The weight of pixel `source` of a span in the enlarged pixel `place`."""
+    low, high, weight = _taps(place, span, size)
+    share = tl.where(low == source, 1 - weight, 0.0) + tl.where(high == source, weight, 0.0)
+    return tl.where(place < size, share, 0.0)
+
+
+@triton.jit
+def _first_reader(source: T, span: T, size: T) -> T:
+    """The first enlarged pixel that lies past pixel `source - 1` of the span."""
+    return tl.maximum((2 * source - 1) * size + span, 0) // (2 * span)
+
+
+@triton.jit
+def _unpacked(at: T, valid: T, contrast: T, by_mean: T) -> T:
+    bits = tl.load(at, valid, other=0)
+    value = contrast * (bits & -2).to(tl.float32, bitcast=True) + by_mean
+    return tl.where((bits & 1) == 1, value, 0.0)
+
+
+@triton.jit
+def backward_kernel(
+    grad: T, grad_strides: T, table: T, partial: T, by_means: T, out: T,
+    out_strides: T, scale: T, count: T, height: T, width: T, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    n, p, y, x, valid = _tile(table, height, width, TILE)
+    top, left, rows, columns = _box(p, height, width)
+    flip, contrast = tl.load(p) != 0, tl.load(p + 2)
+    mr, mg, mb = from_luma((1 - contrast) * tl.load(by_means + n))
+    plane = height * width
+    partial += 3 * n * plane
+
+    # Each pixel gathers from those that read it, so no atomics are needed and runs repeat exactly.
+    y0, x0 = _first_reader(y - top, rows, height), _first_reader(x - left, columns, width)
+    r = tl.zeros([TILE, TILE], tl.float32)
+    g, b = r, r
+    for i in range(tl.where(rows == height, 1, tl.cdiv(2 * height, rows))):
+        down = _share(y - top, y0 + i, rows, height)
+        for j in range(tl.where(columns == width, 1, tl.cdiv(2 * width, columns))):
+            share = down * _share(x - left, x0 + j, columns, width)
+            at = partial + ((y0 + i) * width + tl.where(flip, width - 1 - x0 - j, x0 + j))
+            read = valid & (share > 0)
+            r += share * _unpacked(at, read, contrast, mr)
+            g += share * _unpacked(at + plane, read, contrast, mg)
+            b += share * _unpacked(at + 2 * plane, read, contrast, mb)
+
+    turns, brightness = tl.load(p + 6), tl.load(p + 1)
+    back = tl.where((turns == 1) | (turns == 3), 4 - turns, turns)
+    pr, pg, pb = _read(_image(grad, grad_strides, n), y, x, valid)
+    spatial = _image(grad, grad_strides, 2 * count + n)
+    sr, sg, sb = _read_turned(spatial, y, x, valid, back, height, width)
+    appearance = (brightness * r, brightness * g, brightness * b)
+    _write(_image(out, out_strides, n), y, x, valid, (pr + sr, pg + sg, pb + sb), scale, appearance)
+
+
+def _batch(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+    """The tensor and its strides, such that offsets within one image fit in 32 bits."""
+    if sum(tensor.shape[dim] * tensor.stride(dim) for dim in (1, 2, 3)) >= 2**31:
+        tensor = tensor.contiguous()
+    return tensor, tensor.stride()
+
+
+def _tile_sums(images: Tensor) -> Tensor:
+    count, _, height, width = images.shape
+    return images.new_empty(count, triton.cdiv(height, TILE) * triton.cdiv(width, TILE))
+
+
+def sic_views(
+    images: Tensor,
+    params: Tensor,
+    scale: list[float],
+    shift: list[float],
+    dtype: torch.dtype,
+    out: Tensor,
+    grey_means: Tensor,
+) -> None:
+    if not out.numel():
+        grey_means.zero_()
+        return
+    count, _, height, width = images.shape
+    inputs, sums = (*_batch(images), params.contiguous()), _tile_sums(images)
+    grey_kernel[(sums.numel(),)](*inputs, sums, height, width, TILE=TILE)
+    torch.sum(sums, dim=1, out=grey_means)
+    forward_kernel[(sums.numel(),)](
+        *inputs, grey_means, out, out.stride(), tuple(scale), tuple(shift), count, height, width,
+        TILE=TILE,
+    )  # fmt: skip
+
+
+def sic_views_backward(
+    grad: Tensor,
+    images: Tensor,
+    params: Tensor,
+    grey_means: Tensor,
+    scale: list[float],
+    out: Tensor,
+) -> None:
+    if not out.numel():
+        return
+    count, _, height, width = images.shape
+    outer, params, sums = _batch(grad), params.contiguous(), _tile_sums(images)
+    partial = torch.empty(images.shape, dtype=torch.int32, device=images.device)
+    colour_backward_kernel[(sums.numel(),)](
+        *outer, *_batch(images), params, grey_means.contiguous(), partial, sums, tuple(scale),
+        count, height, width, TILE=TILE,
+    )  # fmt: skip
+    backward_kernel[(sums.numel(),)](
+        *outer, params, partial, sums.sum(1), out, out.stride(), tuple(scale), count, height, width,
+        TILE=TILE,
+    )  # fmt: skip
