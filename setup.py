@@ -42,6 +42,18 @@ LINK = (
     f" {os.environ.get('LDFLAGS', '')}"
 )
 
+# The CUDA module is built where nvcc is found. NVCC names another, and NVCC= leaves it out.
+NVCC = shutil.which(os.environ.get("NVCC", "nvcc"))
+# Machine code for Ampere and Hopper, and PTX that the driver compiles for any other from Turing on.
+CUDA_TARGETS = (
+    "-gencode=arch=compute_75,code=compute_75"
+    " -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=sm_90"
+)
+CUDA_COMPILE = (
+    f"{shlex.quote(NVCC or '')} -std=c++17 -O3 {CUDA_TARGETS} {INCLUDES}"
+    " -Xcompiler=-fPIC,-fvisibility=hidden"
+)
+
 # An object file's name, its source and the command that compiles it.
 Unit = tuple[str, Path, str]
 
@@ -73,6 +85,9 @@ def build_module(name: str, units: list[Unit], link: str) -> Path:
 
 
 MODULES = {"advfast._C": (cpu_units(), LINK)}
+if NVCC:
+    units = [(f"{path.stem}.o", path, CUDA_COMPILE) for path in sorted(CSRC.glob("*.cu"))]
+    MODULES["advfast._cuda"] = (units, f"{shlex.quote(NVCC)} {CUDA_TARGETS} -shared")
 
 
 class NinjaBuild(build_ext):

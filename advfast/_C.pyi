@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from typing import Any
 
 _Strided = tuple[int, bool, Sequence[int]]
 
@@ -67,3 +68,48 @@ def sic_views_backward(
     /,
 ) -> None: ...
 def has_bf16() -> bool: ...
+def hamming_distances(
+    codes: Any, size: int, bits: int, queries: Any, out: Any, threads: int, /
+) -> None: ...
+def hamming_count_within(
+    codes: Any, size: int, bits: int, queries: Any, radius: int, out: Any, threads: int, /
+) -> None: ...
+def hamming_nearest(
+    codes: Any,
+    size: int,
+    bits: int,
+    queries: Any,
+    radius: int,
+    offsets: Any,
+    distances: Any,
+    ids: Any,
+    threads: int,
+    /,
+) -> None: ...
+def hamming_count(
+    codes: Any,
+    size: int,
+    bits: int,
+    queries: Any,
+    labels: Any,
+    query_labels: Any,
+    class_ids: bool,
+    out: Any,
+    threads: int,
+    /,
+) -> None: ...
+def hamming_sum_precisions(
+    codes: Any,
+    size: int,
+    bits: int,
+    queries: Any,
+    labels: Any,
+    query_labels: Any,
+    class_ids: bool,
+    max_rank: int,
+    max_hits: int,
+    out: Any,
+    threads: int,
+    /,
+) -> None: ...
+def hamming_walk(**launch: int) -> None: ...

@@ -8,6 +8,7 @@
 
 namespace advfast {
 
+void bind_hamming(pybind11::module_&);
 void bind_ops(pybind11::module_&);
 
 namespace {
@@ -51,5 +52,6 @@ PYBIND11_MODULE(_C, module) {
   });
   module.def("has_bf16", &has_bf16);
 
+  bind_hamming(module);
   bind_ops(module);
 }

@@ -1,0 +1,136 @@
+// Bindings of the Hamming kernels. Shapes are checked here, so that the kernels need not.
+#include "hamming.h"
+
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+
+#include <algorithm>
+#include <initializer_list>
+#include <limits>
+#include <stdexcept>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+#include "bind/hamming_launch.h"
+
+namespace py = pybind11;
+
+namespace advfast {
+namespace {
+
+using namespace hamming;
+
+void require(bool holds, const char* message) {
+  if (!holds) throw std::invalid_argument(message);
+}
+
+// Never converts, since writes to a copy would be lost.
+template <class T>
+const T* input(const py::array& array, std::initializer_list<int64_t> shape) {
+  require(py::isinstance<py::array_t<T, py::array::c_style>>(array), "wrong dtype or strides");
+  require(std::equal(shape.begin(), shape.end(), array.shape(), array.shape() + array.ndim()),
+          "wrong shape");
+  return static_cast<const T*>(array.data());
+}
+
+template <class T>
+T* output(py::array& array, std::initializer_list<int64_t> shape) {
+  input<T>(array, shape);
+  return static_cast<T*>(array.mutable_data());
+}
+
+const uint32_t* words(const py::array& array, std::initializer_list<int64_t> shape) {
+  return reinterpret_cast<const uint32_t*>(input<int32_t>(array, shape));
+}
+
+Pairs make_pairs(const py::array& codes, int64_t size, int bits, const py::array& queries) {
+  require(size > 0 && size <= std::numeric_limits<int32_t>::max() - kBlock, "size out of range");
+  require(bits > 0 && bits <= kMaxBits, "bits out of range");
+  Pairs pairs{.size = size, .query_count = queries.shape(0), .bits = bits, .words = (bits + 31) / 32};
+  pairs.codes = words(codes, {(size - 1) / kBlock + 1, pairs.words, kBlock});
+  pairs.queries = words(queries, {pairs.query_count, pairs.words});
+  return pairs;
+}
+
+Pairs with_labels(Pairs pairs, const py::array& labels, const py::array& query_labels,
+                  bool class_ids) {
+  pairs.label_words = static_cast<int>(labels.shape(1));
+  pairs.labels = words(labels, {(pairs.size - 1) / kBlock + 1, pairs.label_words, kBlock});
+  pairs.query_labels = words(query_labels, {pairs.query_count, pairs.label_words});
+  pairs.class_ids = class_ids;
+  return pairs;
+}
+
+// Runs a kernel without the GIL. With no thread count, OpenMP's default applies.
+template <class Kernel, class... Arguments>
+void run(Kernel kernel, int64_t threads, const Arguments&... arguments) {
+#ifdef _OPENMP
+  if (threads < 1) threads = omp_get_max_threads();
+#else
+  threads = 1;
+#endif
+  py::gil_scoped_release release;
+  kernel(arguments..., threads);
+}
+
+void run_on_host(const Launch& launch, uintptr_t) {
+  for (int64_t task = 0; task < launch.tasks(); ++task) run_task(launch, task);
+}
+
+}  // namespace
+
+void bind_hamming(py::module_& module) {
+  using Array = const py::array&;
+
+  module.def("hamming_distances", [](Array codes, int64_t size, int bits, Array queries,
+                                     py::array out, int64_t threads) {
+    const Pairs pairs = make_pairs(codes, size, bits, queries);
+    run(ADVFAST_DISPATCH(distances), threads, pairs, output<int32_t>(out, {pairs.query_count, size}));
+  });
+
+  module.def("hamming_count_within", [](Array codes, int64_t size, int bits, Array queries,
+                                        int radius, py::array out, int64_t threads) {
+    const Pairs pairs = make_pairs(codes, size, bits, queries);
+    require(radius >= 0 && radius <= bits, "radius out of range");
+    run(ADVFAST_DISPATCH(count_within), threads, pairs, radius,
+        output<int64_t>(out, {pairs.query_count}));
+  });
+
+  module.def("hamming_nearest", [](Array codes, int64_t size, int bits, Array queries, int radius,
+                                   Array offsets, py::array distances, py::array ids,
+                                   int64_t threads) {
+    const Pairs pairs = make_pairs(codes, size, bits, queries);
+    const Rankings out{input<int64_t>(offsets, {pairs.query_count + 1}),
+                       output<int32_t>(distances, {ids.size()}), output<int64_t>(ids, {ids.size()})};
+    require(radius >= 0 && radius <= bits, "radius out of range");
+    require(out.offsets[0] >= 0 && out.offsets[pairs.query_count] <= ids.size() &&
+                std::is_sorted(out.offsets, out.offsets + offsets.size()),
+            "offsets out of range");
+    run(ADVFAST_DISPATCH(nearest), threads, pairs, radius, out);
+  });
+
+  module.def("hamming_count", [](Array codes, int64_t size, int bits, Array queries, Array labels,
+                                 Array query_labels, bool class_ids, py::array out,
+                                 int64_t threads) {
+    const Pairs pairs =
+        with_labels(make_pairs(codes, size, bits, queries), labels, query_labels, class_ids);
+    run(ADVFAST_DISPATCH(count), threads, pairs,
+        output<int32_t>(out, {pairs.query_count, bits + 1, 2}));
+  });
+
+  module.def("hamming_sum_precisions",
+             [](Array codes, int64_t size, int bits, Array queries, Array labels,
+                Array query_labels, bool class_ids, int32_t max_rank, int32_t max_hits,
+                py::array out, int64_t threads) {
+               const Pairs pairs = with_labels(make_pairs(codes, size, bits, queries), labels,
+                                               query_labels, class_ids);
+               run(ADVFAST_DISPATCH(sum_precisions), threads, pairs, Cutoff{max_rank, max_hits},
+                   output<double>(out, {pairs.query_count, 3}));
+             });
+
+  bind_launch(module, &run_on_host);
+}
+
+}  // namespace advfast
