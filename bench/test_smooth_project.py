@@ -2,15 +2,13 @@ import pytest
 import torch
 
 from advfast.ops import smooth_project
-from advfast.ops.smooth_project import reference
 from bench import plain
 
 CASES = {
     "advfast": lambda: smooth_project,
     "eager": lambda: plain.smooth_project,
     "compile": lambda: plain.compiled(plain.smooth_project),
-    # Written with slices, the whole op can fuse.
-    "compile, slices": lambda: plain.compiled(lambda *args: reference(*args, plain.SIDE, False)),
+    "compile, slices": lambda: plain.compiled(plain.smooth_project_slices),
 }
 
 

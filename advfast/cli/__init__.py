@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from advfast.cli import retrieval
+from advfast.cli import retrieval, tools, transfer
 from advfast.errors import InputError
 
 app = typer.Typer(
@@ -14,6 +14,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+for command in (tools.demo, transfer.train, transfer.generate, transfer.evaluate, tools.doctor):
+    app.command()(command)
 app.add_typer(retrieval.app, name="retrieval")
 
 

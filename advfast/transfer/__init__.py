@@ -1,1 +1,10 @@
 """Targeted transfer attacks on image classifiers."""
+
+from advfast.models.classifier import Classifier
+from advfast.transfer.attack import Attack
+from advfast.transfer.evaluate import evaluate
+from advfast.transfer.generate import generate
+from advfast.transfer.results import Evaluation
+from advfast.transfer.train import train
+
+__all__ = ["Attack", "Classifier", "Evaluation", "evaluate", "generate", "train"]

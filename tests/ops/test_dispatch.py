@@ -15,7 +15,7 @@ ONES = [1.0] * 3
 def chain(candidate, clean, params, dtype=None):
     adversarial = smooth_project(candidate, clean, 0.2, smooth="delta")
     views = sic_views(adversarial, params, mean=[0.4] * 3, std=[0.3] * 3, dtype=dtype)
-    return cosine_loss(views.flatten(1), 3)
+    return cosine_loss(views.flatten(1), 2)
 
 
 def inputs(device, count=2, size=9):

@@ -1,0 +1,38 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from advfast.errors import InputError
+
+
+def option(help: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=help, **more)
+
+
+def fraction(text: str) -> float:
+    """A number such as 0.03 or 16/255."""
+    top, slash, bottom = text.partition("/")
+    try:
+        return float(top) / (float(bottom) if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        raise InputError(f"eps must be a number such as 16/255 or 0.03, not {text!r}") from None
+
+
+def given(**values: Any) -> dict[str, Any]:
+    """The options that the user set, so that the library's defaults hold for the rest."""
+    return {name: value for name, value in values.items() if value is not None}
+
+
+Data = Annotated[Path, option("Folder of images.")]
+Eps = Annotated[str, option("Largest change of a pixel, with images in [0, 1].")]
+BatchSize = Annotated[int | None, option("Samples in a batch.")]
+Device = Annotated[str | None, option("cpu, cuda, cuda:1, ... [default: a GPU if there is one]")]
+Epochs = Annotated[float | None, option("Train for this many passes over the data.")]
+Steps = Annotated[int | None, option("Train for this many batches.")]
+Minutes = Annotated[float | None, option("Train for this long.")]
+Seed = Annotated[int, option("Seed of every random draw.")]
+Precision = Annotated[str, option("bf16, fp32, or auto: bf16 where the hardware has it.")]
+Json = Annotated[bool, option("Print JSON.", "--json")]

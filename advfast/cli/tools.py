@@ -1,0 +1,48 @@
+"""`advfast demo` and `doctor`."""
+
+import itertools
+import platform
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated
+
+from advfast.cli.options import option
+from advfast.errors import InputError
+
+
+def demo(
+    out: Annotated[Path | None, option("A new folder. [default: runs/demo-N]")] = None,
+    minutes: Annotated[float, option("Training time.")] = 2.5,
+) -> None:
+    """Train a generator on sample photos, and attack a model that it never saw."""
+    if out is None:
+        out = next(
+            path for n in itertools.count(1) if not (path := Path(f"runs/demo-{n}")).exists()
+        )
+    elif out.exists() and any(out.iterdir()):
+        raise InputError(f"{out} is not empty: choose another folder")
+    from advfast.report.demo import transfer_demo
+
+    print(transfer_demo(out, minutes))
+
+
+def doctor() -> None:
+    """Print versions, the device, and the backend that each op will use."""
+    import torch
+
+    from advfast.native import simd_level
+    from advfast.ops import backend_for
+    from advfast.training.hardware import pick_device, pick_dtype
+
+    facts = {"python": platform.python_version()}
+    for package in ("advfast", "torch", "timm", "triton"):
+        found = next(iter(metadata.distributions(name=package)), None)
+        facts[package] = found.version if found else "not installed"
+    device = pick_device()
+    facts["cpu"] = f"{platform.machine()}, {simd_level()}, {torch.get_num_threads()} threads"
+    facts["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+    facts["precision"] = str(pick_dtype(device)).removeprefix("torch.")
+    backend = backend_for(torch.empty(0, device=device))
+    facts |= dict.fromkeys(("smooth_project", "cosine_loss", "sic_views"), backend)
+    for name, fact in facts.items():
+        print(f"{name:16}{fact}")

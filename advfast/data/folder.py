@@ -1,0 +1,112 @@
+"""A folder of images, with labels from class folders or a CSV."""
+
+import os
+from collections import Counter
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from advfast.data.classes import IMAGENET_CLASSES, class_index
+from advfast.data.images import SUFFIXES, read_image
+from advfast.data.table import plain_name, read_table
+from advfast.errors import InputError
+
+_COLUMNS = {
+    "image": ("ImageId", "image", "filename", "file", "path", "name", "id"),
+    "label": ("TrueLabel", "label", "class", "wnid"),
+}
+
+
+class ImageFolder:
+    """Every image below `root`, in sorted order. Hidden files and folders are left out."""
+
+    def __init__(self, root: str | Path) -> None:
+        self.root = Path(root)
+        if not self.root.is_dir():
+            raise InputError(f"there is no folder {root}")
+        self.names = sorted(_walk(str(root), "", (self.root.resolve(),)))
+        if not self.names:
+            raise InputError(f"{root} holds no images ({', '.join(sorted(SUFFIXES))})")
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def read(self, index: int, size: int) -> np.ndarray:
+        return read_image(self.root / self.names[index], size)
+
+    def png_names(self) -> list[str]:
+        """A distinct PNG name per image. Its suffix is replaced, unless that would clash."""
+        stems = [os.path.splitext(name)[0] for name in self.names]
+        uses = Counter(name.casefold() for name in stems + self.names)
+        return [
+            f"{stem if uses[stem.casefold()] == 1 else name}.png"
+            for stem, name in zip(stems, self.names, strict=True)
+        ]
+
+    def labels(self, classes: int, table: str | Path | None = None) -> list[int] | None:
+        """Each image's class for a model with `classes` outputs, or None for a flat folder."""
+        tables = [Path(table)] if table else sorted(self.root.glob("[!.]*.[cC][sS][vV]"))
+        if len(tables) > 1:
+            raise InputError(f"{self.root} holds several CSV files: choose one with --labels")
+        return self._from_table(tables[0], classes) if tables else self._from_folders(classes)
+
+    def _from_table(self, path: Path, classes: int) -> list[int]:
+        table = read_table(path, _COLUMNS)
+        first = int(plain_name(table.headings["label"]) == "truelabel")  # NIPS 2017 counts from 1
+        listed: dict[str, int] = {}
+        for number, row in table.rows:
+            try:
+                label = class_index(row["label"], classes, first=first)
+            except InputError as error:
+                raise table.error(number, "label", str(error)) from None
+            key = str(PurePosixPath(row["image"].replace("\\", "/").casefold()))
+            if listed.setdefault(key, label) != label:
+                raise table.error(number, "image", f"{row['image']} has two different labels")
+        owners: dict[str, str] = {}
+        for name in self.names:
+            file = PurePosixPath(name.casefold())
+            spellings = (str(file), str(file.with_suffix("")), file.name, file.stem)
+            key = next((spelling for spelling in spellings if spelling in listed), "")
+            if not key:
+                raise InputError(f"{path} has no label for {name}")
+            if owners.setdefault(key, name) != name:
+                raise InputError(f"{key!r} in {path} could mean {owners[key]} or {name}")
+        return [listed[key] for key in owners]
+
+    def _from_folders(self, classes: int) -> list[int] | None:
+        parents = [name.partition("/")[0] if "/" in name else "" for name in self.names]
+        folders = sorted(set(parents))
+        if "" in folders and len(folders) > 1:
+            raise InputError(f"{self.root} holds both class folders and images outside them")
+        in_order = {folder: index for index, folder in enumerate(folders)}
+        try:
+            index = {folder: class_index(folder, classes) for folder in folders}
+        except InputError as error:
+            if len(folders) == 1:
+                return None
+            if len(folders) != classes or classes == IMAGENET_CLASSES:
+                raise InputError(
+                    f"cannot match the {len(folders)} folders in {self.root} to the model's"
+                    f" {classes} classes ({error}); give a label CSV"
+                ) from None
+            index = in_order  # as torchvision's ImageFolder numbers them
+        if len(folders) == classes != IMAGENET_CLASSES and index != in_order:
+            raise InputError(
+                f"the folders in {self.root} are numbers that sort in another order as text, so"
+                " their classes are ambiguous; give a label CSV"
+            )
+        return [index[parent] for parent in parents]
+
+
+def _walk(folder: str, prefix: str, above: tuple[Path, ...]) -> list[str]:
+    names = []
+    for entry in os.scandir(folder):
+        if entry.name.startswith("."):
+            continue
+        if entry.is_dir():
+            real = Path(entry.path).resolve()
+            if real not in above:  # a link may point back up
+                names += _walk(entry.path, f"{prefix}{entry.name}/", (*above, real))
+        elif os.path.splitext(entry.name)[1].lower() in SUFFIXES:
+            names.append(prefix + entry.name)
+    return names

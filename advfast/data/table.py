@@ -1,0 +1,87 @@
+"""CSV files as spreadsheets save them."""
+
+import csv
+import io
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from advfast.errors import InputError
+
+MAX_BYTES = 1 << 30
+_HEADER_WITHIN = 50  # rows
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    headings: dict[str, str]  # field → its heading in the file
+    rows: list[tuple[int, dict[str, str]]]  # row number as a spreadsheet shows it, field → cell
+
+    def error(self, row: int, field: str, problem: str) -> InputError:
+        return InputError(f"{self.path}, row {row}, column {self.headings[field]!r}: {problem}")
+
+
+def plain_name(text: str) -> str:
+    """Without case, spaces or punctuation."""
+    return re.sub(r"[\W_]", "", text.casefold())
+
+
+def read_table(
+    path: Path, columns: Mapping[str, Sequence[str]], optional: Sequence[str] = ()
+) -> Table:
+    """Read the fields in `columns`, each under the first of its headings that the file has.
+
+    Cells may be separated by commas, semicolons, tabs or bars. Rows above the header, empty rows,
+    repeats of the header and spaces around cells are ignored.
+    """
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is larger than {MAX_BYTES >> 20} MiB")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        for separator in ",;\t|":
+            cells = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+            rows = enumerate(cells, 1)
+            for _, header in islice(rows, _HEADER_WITHIN):
+                places = _find_columns(header, columns)
+                if places.keys() >= columns.keys() - set(optional):
+                    return _table(path, header, places, list(rows))
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text: save it as CSV UTF-8") from None
+    except csv.Error as error:
+        raise InputError(f"{path} is not a CSV file: {error}") from None
+    needed = (" or ".join(names) for field, names in columns.items() if field not in optional)
+    raise InputError(f"{path} needs a UTF-8 header row with these columns: {'; '.join(needed)}")
+
+
+def _find_columns(header: list[str], columns: Mapping[str, Sequence[str]]) -> dict[str, int]:
+    present = [plain_name(cell) for cell in header]
+    return {
+        field: present.index(plain_name(name))
+        for field, names in columns.items()
+        for name in reversed(names)
+        if plain_name(name) in present
+    }
+
+
+def _table(
+    path: Path, header: list[str], places: dict[str, int], rows: list[tuple[int, list[str]]]
+) -> Table:
+    present = [plain_name(cell) for cell in header]
+    for place in places.values():
+        if present.count(present[place]) > 1:
+            raise InputError(f"{path} has two columns named {header[place].strip()!r}")
+    table = Table(path, {field: header[place].strip() for field, place in places.items()}, [])
+    for number, row in rows:
+        if row == header or not any(cell.strip() for cell in row):
+            continue
+        if any(cell.strip() for cell in row[len(header) :]):
+            raise InputError(
+                f"{path}, row {number}: {len(row)} cells under {len(header)} headings;"
+                " put quotes around cells that hold the separator"
+            )
+        row += [""] * (len(header) - len(row))
+        table.rows.append((number, {field: row[place].strip() for field, place in places.items()}))
+    return table

@@ -1,0 +1,27 @@
+"""Adversarial images as they would be saved: in 8 bits, and still within the budget."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from advfast.errors import InputError
+from advfast.ops.checks import check_eps
+
+
+def budget_levels(eps: float) -> int:
+    """The whole grey levels that fit in `eps`."""
+    check_eps(eps)
+    levels = math.floor(255 * eps + 1e-4)
+    if levels == 0:
+        raise InputError(f"eps is {eps:g}, below 1/255, so a saved image could not change")
+    return levels
+
+
+def quantise(adversarial: Tensor, clean: Tensor, eps: float) -> Tensor:
+    """Round to uint8, at most `budget_levels(eps)` from the rounded clean image."""
+    if adversarial.isnan().any():
+        raise FloatingPointError("the adversarial images hold NaN")
+    levels, origin = budget_levels(eps), (255 * clean).round()
+    rounded = (255 * adversarial).round().clamp(origin - levels, origin + levels)
+    return rounded.clamp(0, 255).to(torch.uint8)

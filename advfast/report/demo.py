@@ -1,0 +1,44 @@
+"""The demonstration: train, attack and report with no data from the user."""
+
+from pathlib import Path
+
+import torch
+
+from advfast.data.classes import class_name
+from advfast.data.folder import ImageFolder
+from advfast.data.loader import load_batches
+from advfast.data.samples import write_transfer_samples
+from advfast.models.classifier import FrozenClassifier, load_timm
+from advfast.report.pictures import save_examples
+from advfast.report.tables import transfer_table
+from advfast.transfer import evaluate, train
+
+
+def transfer_demo(out: Path, minutes: float) -> str:
+    """Fill the new folder `out`, and return the text to show."""
+    # Both are fetched first, so that a failed download does not waste the training.
+    surrogate, victim = load_timm("resnet50"), load_timm("densenet121")
+    training, held_out = out / "training", out / "evaluation"
+    write_transfer_samples(training, held_out)
+    attack = train(
+        "cbla", data=training, target="great grey owl", surrogate=surrogate, out=out / "run",
+        recipe="fast", minutes=minutes,
+    )  # fmt: skip
+    (result,) = evaluate(attack, data=held_out, victims=[surrogate, victim])
+
+    folder = ImageFolder(held_out)
+    (pixels,) = load_batches(folder.read, [[0, len(folder) - 1]], attack.size)
+    clean = pixels / 255
+    adversarial = attack(clean)
+    judge = FrozenClassifier(victim, torch.device("cpu"))
+    before, after = (
+        [class_name(index, judge.classes) for index in judge(images).argmax(1).tolist()]
+        for images in (clean, adversarial)
+    )
+    save_examples(out / "examples.png", clean, adversarial, before, after)
+    return (
+        f"{transfer_table(result)}\n\n"
+        f"The {len(folder)} images are crops of two photos that training never saw, so the"
+        " intervals are too narrow.\n"
+        f"Picture, with {judge.name}'s predictions: {out / 'examples.png'}"
+    )

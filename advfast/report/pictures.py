@@ -1,0 +1,37 @@
+"""Pictures of what an attack does."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from torch import Tensor
+
+
+def save_grid(
+    path: Path, rows: Sequence[Sequence[tuple[Tensor, str]]], inches: float = 2.3
+) -> None:
+    """Rows of (3, H, W) images in [0, 1], each with its caption."""
+    shape = len(rows), len(rows[0])
+    figure = Figure(figsize=(inches * shape[1], (inches + 0.3) * shape[0]), layout="constrained")
+    cells = (cell for row in rows for cell in row)
+    for axes, (image, caption) in zip(
+        figure.subplots(*shape, squeeze=False).flat, cells, strict=True
+    ):
+        axes.imshow(image.permute(1, 2, 0).clamp(0, 1).cpu())
+        axes.set_title(caption, fontsize=9, parse_math=False)
+        axes.set_axis_off()
+    figure.savefig(path, dpi=100)
+
+
+def save_examples(
+    path: Path, clean: Tensor, adversarial: Tensor, before: Sequence[str], after: Sequence[str]
+) -> None:
+    """A row for each image: clean, the perturbation stretched to be visible, and the result."""
+    delta = adversarial - clean
+    peak = max(delta.abs().max().item(), 1 / 255)
+    middle = f"perturbation, ±{255 * peak:.0f}/255 stretched"
+    rows = [
+        [(x, f"clean: {old}"), (0.5 + change / (2 * peak), middle), (y, f"result: {new}")]
+        for x, change, y, old, new in zip(clean, delta, adversarial, before, after, strict=True)
+    ]
+    save_grid(path, rows)

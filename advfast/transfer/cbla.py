@@ -1,0 +1,57 @@
+"""CBLA: a generator trained so that three views of its output point at the target class."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+from torch.optim import Adam, Optimizer
+
+from advfast.models.classifier import FrozenClassifier
+from advfast.ops import cosine_loss, sample_views, sic_views
+from advfast.training.hardware import autocast
+from advfast.transfer.generator import Generator
+from advfast.transfer.recipes import Recipe
+
+PATTERN_RATE = 50  # times the network's
+
+LOSSES: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "cosine": cosine_loss,
+    "ce": lambda logits, target: -F.log_softmax(logits.float(), dim=1)[:, target].mean(),
+    "logit": lambda logits, target: -logits[:, target].float().mean(),
+}
+
+
+class Cbla:
+    def __init__(
+        self, generator: Generator, surrogate: FrozenClassifier, target: int, recipe: Recipe
+    ) -> None:
+        self.generator, self.surrogate = generator.train(), surrogate
+        self.target, self.recipe = target, recipe
+        groups: list[dict[str, Any]] = [
+            {"params": generator.network.parameters()},
+            {"params": generator.patterns.parameters(), "lr": PATTERN_RATE * recipe.lr},
+        ]
+        self.optimizers: Sequence[Optimizer] = [Adam(groups, recipe.lr, recipe.betas, fused=True)]
+
+    def rate(self, done: float) -> float:
+        return (1 + math.cos(math.pi * done)) / 2 if self.recipe.decay else 1.0
+
+    def losses(self, clean: Tensor) -> Iterator[tuple[str, Tensor, Optimizer]]:
+        recipe, surrogate = self.recipe, self.surrogate
+        with autocast(clean.device, surrogate.dtype):
+            adversarial = self.generator(clean, recipe.eps)
+        if recipe.views == "sic":
+            params = sample_views(
+                len(clean), strength=recipe.strength, crop=recipe.crop, device=clean.device
+            )
+            views = sic_views(
+                adversarial, params, mean=surrogate.mean, std=surrogate.std, dtype=surrogate.dtype
+            )
+            logits = surrogate.logits(views)
+        else:
+            logits = surrogate(adversarial)
+        # The sum of each view's mean.
+        loss = len(logits) // len(clean) * LOSSES[recipe.loss](logits, self.target)
+        yield "loss", loss, self.optimizers[0]

@@ -1,0 +1,62 @@
+"""Write a run's adversarial images as PNG files."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from advfast.data.folder import ImageFolder
+from advfast.data.images import write_png
+from advfast.data.loader import in_order, load_batches
+from advfast.errors import InputError
+from advfast.ops.quantise import budget_levels
+from advfast.training.progress import progress as show
+from advfast.transfer.attack import DEFAULT_EPS, Attack, as_attack
+
+
+def default_batch_size(device: torch.device) -> int:
+    """Small on a CPU, where a batch is fastest while its activations fit the cache."""
+    return 4 if device.type == "cpu" else 64
+
+
+def generate(
+    run: str | Path | Attack,
+    *,
+    data: str | Path,
+    out: str | Path,
+    eps: float = DEFAULT_EPS,
+    clean_out: str | Path | None = None,
+    batch_size: int | None = None,
+    device: str | torch.device | None = None,
+    progress: bool = True,
+) -> list[Path]:
+    """Write `out/<relative path>.png` for each image in `data`, and return those paths.
+
+    The budget holds exactly against the preprocessed images, which `clean_out` saves. No file is
+    ever replaced.
+    """
+    budget_levels(eps)
+    attack, folder = as_attack(run, device), ImageFolder(data)
+    roots = [Path(root) for root in (out, clean_out) if root is not None]
+    if len({root.resolve() for root in roots}) < len(roots):
+        raise InputError("the clean images need a folder of their own")
+    for root in roots:
+        if root.resolve().is_relative_to(folder.root.resolve()):
+            raise InputError(f"{root} lies within {data}, so its files would count as data")
+    paths = [[root / name for name in folder.png_names()] for root in roots]
+    if taken := next((path for group in paths for path in group if path.exists()), None):
+        raise InputError(f"{taken} exists already: choose another folder")
+
+    batches = in_order(len(folder), batch_size or default_batch_size(attack.device))
+    images = load_batches(folder.read, batches, attack.size)
+    with (
+        ThreadPoolExecutor(torch.get_num_threads()) as pool,
+        show("generating", progress) as update,
+    ):
+        for batch, clean in zip(batches, images, strict=True):
+            adversarial = attack.pixels(clean / 255, eps).cpu()
+            for group, pixels in zip(paths, (adversarial, clean), strict=False):
+                rows = pixels.permute(0, 2, 3, 1).numpy()
+                list(pool.map(write_png, group[batch.start : batch.stop], rows))
+            update(batch.stop / len(folder), f"{batch.stop} images")
+    return paths[0]
