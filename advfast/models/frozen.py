@@ -20,7 +20,7 @@ def optimise(model: nn.Module, example: Tensor, dtype: torch.dtype) -> nn.Module
     for module in model.modules():
         # Autocast would otherwise cast these weights again at every call.
         if type(module) is nn.Conv2d:
-            module.to(dtype=dtype, memory_format=torch.channels_last)
+            module.to(dtype).to(memory_format=torch.channels_last)
         elif type(module) is nn.Linear:
             module.to(dtype)
     try:
@@ -28,7 +28,7 @@ def optimise(model: nn.Module, example: Tensor, dtype: torch.dtype) -> nn.Module
             model(example.contiguous(memory_format=torch.channels_last))
     except RuntimeError:
         # Such as `x.view(n, -1)` on a feature map, which channels-last strides do not allow.
-        return nn.Sequential(_Contiguous(), model.to(memory_format=torch.contiguous_format))  # type: ignore[call-overload]
+        return nn.Sequential(_Contiguous(), model.to(memory_format=torch.contiguous_format))
     return model
 
 
