@@ -1,0 +1,196 @@
+"""Labelled image-text pairs, split for cross-modal retrieval. docs/pairs.md has the layouts."""
+
+import hashlib
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from advfast.data.pairs_arrays import read_matrix
+from advfast.data.pairs_csv import read_csv
+from advfast.data.pairs_images import ImageFiles, images_from_array
+from advfast.data.pairs_labels import labels_from_array, labels_from_text
+from advfast.data.pairs_source import Source, blame_row
+from advfast.data.pairs_split import Split, named_split, seeded_split
+from advfast.data.pairs_words import bags_of_words, choose_vocabulary
+from advfast.errors import InputError
+
+
+@dataclass(frozen=True, eq=False)
+class Pairs:
+    """N pairs. Exactly one of `read_image` and `image_features` is set."""
+
+    texts: np.ndarray
+    """(N, V): uint8 for a bag of words of 0 and 1, and float32 for any other values."""
+    labels: np.ndarray
+    """(N, C) bool."""
+    train: np.ndarray
+    database: np.ndarray
+    query: np.ndarray
+    """Increasing int64 row numbers, like `train` and `database`, and disjoint from both."""
+    classes: list[str]
+    vocabulary: list[str] | None = field(repr=False)
+    read_image: Callable[[int, int], np.ndarray] | None
+    """(row, size) → (size, size, 3) uint8. Threads may call it at once."""
+    image_features: np.ndarray | None
+    """(N, D) float32."""
+    captions: list[str] | None = field(repr=False)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def bag_of_words(self) -> bool:
+        return self.texts.dtype == np.uint8
+
+    def fingerprint(self) -> str:
+        """A short hash of the labels, the texts and the split. It does not cover the images."""
+        digest = hashlib.sha256()
+        for array in (self.labels, self.texts, self.train, self.database, self.query):
+            digest.update(repr(array.shape).encode())
+            content = np.packbits(array) if array.itemsize == 1 else np.ascontiguousarray(array)
+            digest.update(content.data)
+        return digest.hexdigest()[:16]
+
+    @staticmethod
+    def from_arrays(
+        images: Any,
+        texts: Any,
+        labels: Any,
+        *,
+        split: str | Sequence[str] | None = None,
+        seed: int = 0,
+        vocabulary: Sequence[str] | None = None,
+        classes: Sequence[str] | None = None,
+    ) -> "Pairs":
+        """Pairs from arrays, CPU tensors or lists, each with the items on its first axis.
+
+        Args:
+            images: (N, H, W, 3) or (N, 3, H, W) pixels, 0 to 255 or floats from 0 to 1;
+                (N, D) features; or N file paths.
+            texts: (N, V) bags of words or features, or N strings.
+            labels: N class ids, an (N, C) multi-hot matrix, or N strings such as "cat; dog".
+            split: as for `load_pairs`, or each row's "train", "database" or "query".
+            vocabulary: the words to look for in strings, or the names of the columns of `texts`.
+            classes: the names of the ids from 0, or of the columns of `labels`.
+        """
+        images = _strings_or_array(images, "images")
+        texts = _strings_or_array(texts, "texts")
+        labels = _strings_or_array(labels, "labels")
+        if isinstance(labels, list) and classes is not None:
+            raise InputError("the labels are names already, so give no classes")
+        own_split = None
+        if split is not None and not isinstance(split, str):
+            parts, split = [str(part) for part in split], None
+            if len(parts) != len(labels):
+                raise InputError(f"the split names {len(parts):,} rows of {len(labels):,}")
+            own_split = partial(named_split, parts, blame_row("split"))
+        source = Source(
+            ImageFiles([Path(name) for name in images], blame_row("images"))
+            if isinstance(images, list)
+            else images_from_array(images, "images"),
+            texts if isinstance(texts, list) else read_matrix(texts, "texts"),
+            labels_from_text(labels, blame_row("labels"))
+            if isinstance(labels, list)
+            else labels_from_array(labels, "labels", None if classes is None else list(classes)),
+            own_split,
+        )
+        return _assemble(source, split, seed, vocabulary)
+
+
+def load_pairs(
+    path: str | Path,
+    *,
+    split: str | None = None,
+    seed: int = 0,
+    vocabulary: Sequence[str] | None = None,
+) -> Pairs:
+    """Read a CSV, a .mat or .npz file, or a folder of those or of raw MIRFLICKR.
+
+    Args:
+        split: "flickr25k", "nuswide" or counts "QUERY,TRAIN[,DATABASE]". By default, the file's
+            own split, else the preset for its number of rows, else a fifth as queries.
+        seed: shuffles the rows, except for a file's own split.
+        vocabulary: the words to look for, in place of those of the training texts.
+    """
+    return _assemble(_read(Path(path)), split, seed, vocabulary)
+
+
+def _read(path: Path) -> Source:
+    if not path.exists():
+        raise InputError(f"there is no file or folder {path}")
+    if path.is_dir():
+        tables = sorted(path.glob("[!.]*.[cCtT][sS][vV]"))
+        tables = [table for table in tables if table.stem.casefold() == "pairs"] or tables
+        if len(tables) != 1:
+            raise InputError(f"{path} holds {len(tables)} CSV files: give the path of one")
+        path = tables[0]
+    return read_csv(path)
+
+
+def _strings_or_array(values: Any, name: str) -> list[str] | np.ndarray:
+    if not hasattr(values, "__len__") or isinstance(values, str) or not len(values):
+        raise InputError(f"{name} must be an array or a list with an entry per pair")
+    if all(isinstance(value, str | Path) for value in values):
+        return [str(value) for value in values]
+    try:
+        return np.asarray(values)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"{name} cannot be made one array: {error}") from None
+
+
+def _assemble(
+    source: Source, split: str | None, seed: int, vocabulary: Sequence[str] | None
+) -> Pairs:
+    images, texts, (labels, classes) = source.images, source.texts, source.labels
+    if not len(images) == len(texts) == len(labels):
+        raise InputError(
+            f"there are {len(images):,} images, {len(texts):,} texts and {len(labels):,} labels"
+        )
+    if (labels == labels[0]).all():
+        raise InputError("every pair has the same labels, so no ranking is better than another")
+    if split is None and source.own_split:
+        rows = source.own_split()
+    else:
+        rows = seeded_split(len(labels), split, seed)
+    if isinstance(images, ImageFiles):
+        _warn_of_leaks(images.paths, rows)
+
+    if isinstance(vocabulary, str | Path):
+        raise InputError("the vocabulary must be a list of words")
+    words = source.vocabulary if vocabulary is None else list(vocabulary)
+    captions = None
+    if isinstance(texts, list):
+        captions = texts
+        if words is None:
+            words = choose_vocabulary([captions[row] for row in rows.train], source.tokenise)
+        texts = bags_of_words(captions, words, source.tokenise)
+    elif words is not None and len(words) != texts.shape[1]:
+        raise InputError(f"the texts have {texts.shape[1]} columns, not one for {len(words)} words")
+    elif source.vocabulary not in (None, words):
+        raise InputError("the columns of the texts stand for other words than the vocabulary's")
+
+    return Pairs(
+        texts,
+        labels,
+        *rows,
+        classes=classes,
+        vocabulary=words,
+        read_image=None if isinstance(images, np.ndarray) else images,
+        image_features=images if isinstance(images, np.ndarray) else None,
+        captions=captions,
+    )
+
+
+def _warn_of_leaks(paths: list[Path], rows: Split) -> None:
+    seen = {paths[row] for row in np.union1d(rows.train, rows.database)}
+    if leaks := [paths[row] for row in rows.query if paths[row] in seen]:
+        warnings.warn(
+            f"{len(leaks):,} queries have an image that is also a training or database row, such"
+            f" as {leaks[0].name}, which inflates MAP: give each image one row",
+            stacklevel=4,
+        )

@@ -1,0 +1,26 @@
+"""What every reader of pairs returns: the content, before a split and a vocabulary are chosen."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from advfast.data.pairs_images import ImageFiles, Pixels
+from advfast.data.pairs_labels import Labels
+from advfast.data.pairs_split import Blame, Split
+from advfast.data.pairs_words import Tokenise, words_in
+from advfast.errors import InputError
+
+
+@dataclass(frozen=True)
+class Source:
+    images: ImageFiles | Pixels | np.ndarray
+    texts: list[str] | np.ndarray
+    labels: Labels
+    own_split: Callable[[], Split] | None = None  # checked only if it is used
+    vocabulary: list[str] | None = None
+    tokenise: Tokenise = words_in
+
+
+def blame_row(name: str) -> Blame:
+    return lambda row, problem: InputError(f"{name}, row {row} (from 0): {problem}")
