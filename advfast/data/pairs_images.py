@@ -1,5 +1,7 @@
 """The image side of pairs, read one picture at a time from files or from an array of pixels."""
 
+import math
+import shutil
 import tempfile
 import threading
 from collections.abc import Sequence
@@ -100,6 +102,12 @@ class Pixels:
         """A copy in a temporary file that holds each picture in one piece."""
         shape = list(self._array.shape)
         shape.insert(1, shape.pop(self._width_axis))  # so that a block is written in long runs
+        # A full disk under a memory map would kill the process.
+        if math.prod(shape) > shutil.disk_usage(tempfile.gettempdir()).free:
+            raise InputError(
+                f"{self._name} needs a temporary copy of {math.prod(shape) / 1e9:.1f} GB:"
+                " set TMPDIR to a folder with that much room"
+            )
         with tempfile.TemporaryFile() as file:
             stored = np.memmap(file, np.uint8, "w+", shape=tuple(shape))
         copy = np.moveaxis(stored, 1, self._width_axis)

@@ -11,8 +11,8 @@ from advfast.data.pairs_arrays import bad_cell, check_numbers, check_size, read_
 from advfast.data.pairs_split import Blame
 from advfast.errors import InputError
 
-_NUMBERS = re.compile(r"\d{1,18}(\.0*)?( \d{1,18}(\.0*)?)*")
-_MISSING = frozenset({"nan", "n/a", "#n/a", "null", "-"})
+_NUMBER = re.compile(r"(?i)[-+]?\d+(\.\d*)?(e[-+]?\d+)?")
+_MISSING = frozenset({"nan", "n/a", "#n/a", "#ref!", "#value!", "#name?", "null", "-"})
 
 
 class Labels(NamedTuple):
@@ -49,9 +49,12 @@ def _from_ids(ids: np.ndarray, name: str, classes: Sequence[str] | None) -> Labe
 def labels_from_text(cells: Sequence[str], blame: Blame) -> Labels:
     """From cells such as `cat`, `cat; dog`, `['cat', 'dog']`, `3 7` or a multi-hot `0 1 1 0`."""
     rows = [_names_in(cell) for cell in cells]
+    numbered = 2 * sum(any(map(_NUMBER.fullmatch, row)) for row in rows) > len(rows)
     for index, row in enumerate(rows):
         if not row or _MISSING.intersection(name.casefold() for name in row):
             raise blame(index, "the label is missing")
+        if numbered and not all(name.isdecimal() for name in row):
+            raise blame(index, f"most labels are numbers, but {cells[index]!r} is not a class id")
     if all(len(row) > 1 and set(row) <= {"0", "1"} for row in rows):
         for index, row in enumerate(rows):
             if len(row) != len(rows[0]):
@@ -82,8 +85,8 @@ def _names_in(cell: str) -> list[str]:
     names = []
     for part in re.split(r"[,;|\n]", cell):
         name = " ".join(part.split()).strip("'\"")
-        if _NUMBERS.fullmatch(name):
-            names += [str(int(number.partition(".")[0])) for number in name.split()]
-        elif name:
+        if all(map(_NUMBER.fullmatch, name.split())):
+            names += [f"{float(number):.17g}" for number in name.split()]
+        else:
             names.append(name)
     return names
