@@ -24,7 +24,7 @@ if platform.machine() == "x86_64":
     LEVELS["avx2"] = "-mavx2 -mfma -mbmi -mbmi2 -mpopcnt"
     LEVELS["avx512"] = (
         f"{LEVELS['avx2']} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vpopcntdq"
-        " -mprefer-vector-width=512"
+        " -mavx512vbmi2 -mprefer-vector-width=512"
     )
 
 MACOS = sys.platform == "darwin"

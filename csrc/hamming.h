@@ -11,6 +11,7 @@ namespace advfast::hamming {
 // loads the same word of consecutive codes. The last block is padded.
 constexpr int kBlock = 64;
 constexpr int kMaxBits = 4096;
+constexpr int kClassIdWords = 2;
 
 // Queries against a database. Queries are plain (count, words) rows. Labels, where there are any,
 // are laid out like the codes: multi-hot bits, or with `class_ids` the words of an integer.

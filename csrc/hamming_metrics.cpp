@@ -12,13 +12,24 @@ struct Tally {
   int32_t terms = 0;
 };
 
+// Division is the slow step, so two fractions share one: a/b + c/d = (ad + cb) / bd.
 Tally tally(const Hits& found, Cutoff cutoff) {
+  const int half = found.size / 32 * 16;
   double sum = 0;
   int32_t terms = 0;
+  const auto counted = [&](int hit) {
+    return found.hits[hit] & -int32_t{inside(found.rank[hit], found.hits[hit], cutoff)};
+  };
 #pragma omp simd reduction(+ : sum, terms)
-  for (int hit = 0; hit < found.size; ++hit) {
-    sum += precision(found.rank[hit], found.hits[hit], cutoff);
-    terms += inside(found.rank[hit], found.hits[hit], cutoff);
+  for (int hit = 0; hit < half; ++hit) {
+    const int32_t a = counted(hit), c = counted(half + hit);
+    const double b = found.rank[hit], d = found.rank[half + hit];
+    sum += (a * d + c * b) / (b * d);
+    terms += (a > 0) + (c > 0);
+  }
+  for (int hit = 2 * half; hit < found.size; ++hit) {
+    sum += static_cast<double>(counted(hit)) / found.rank[hit];
+    terms += counted(hit) > 0;
   }
   return {sum, terms};
 }

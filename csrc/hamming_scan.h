@@ -16,6 +16,9 @@
 #include "hamming_walk.h"
 #include "parallel.h"
 
+// A visitor's state stays in registers only if the loop that calls it is inlined.
+#define ADVFAST_INLINE inline __attribute__((always_inline))
+
 namespace advfast::hamming {
 namespace {  // each SIMD level needs its own copy
 
@@ -29,6 +32,7 @@ constexpr int kLanes = 4;
 #endif
 
 using Vec = int32_t __attribute__((vector_size(4 * kLanes)));
+using Narrow = int16_t __attribute__((vector_size(4 * kLanes)));
 using Unsigned = uint32_t __attribute__((vector_size(4 * kLanes)));
 
 // A step is the run of codes whose distances are held in registers together.
@@ -42,8 +46,35 @@ inline Unsigned load(const uint32_t* source) {
   return words;
 }
 
-inline Vec lower(Vec a, Vec b) { return a < b ? a : b; }
-inline Vec higher(Vec a, Vec b) { return a > b ? a : b; }
+constexpr auto lower = [](auto a, auto b) { return a < b ? a : b; };
+constexpr auto higher = [](auto a, auto b) { return a > b ? a : b; };
+
+#ifdef ADVFAST_HAMMING_AVX512
+constexpr Vec kLaneNumbers = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+
+// Undoes the way that a pack instruction interleaves its two sources.
+inline __m512i in_order(__m512i packed) {
+  return _mm512_maskz_permutexvar_epi64(0xff, _mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), packed);
+}
+#endif
+
+// Both vectors' lanes as 16 bits, saturated.
+inline Narrow join(Vec a, Vec b) {
+#if defined(ADVFAST_HAMMING_AVX512)
+  return Narrow(in_order(_mm512_packs_epi32(__m512i(a), __m512i(b))));
+#elif defined(__AVX2__)
+  return Narrow(_mm256_permute4x64_epi64(_mm256_packs_epi32(__m256i(a), __m256i(b)), 0xd8));
+#elif defined(__x86_64__)
+  return Narrow(_mm_packs_epi32(__m128i(a), __m128i(b)));
+#elif defined(__aarch64__)
+  return Narrow(vcombine_s16(vqmovn_s32(int32x4_t(a)), vqmovn_s32(int32x4_t(b))));
+#else
+  Narrow both;
+  for (int lane = 0; lane < 2 * kLanes; ++lane)
+    both[lane] = std::clamp<int32_t>((lane < kLanes ? a : b)[lane % kLanes], INT16_MIN, INT16_MAX);
+  return both;
+#endif
+}
 
 // A bit count has two halves: `partial` results of up to kRun words may be added before `total`.
 #if defined(ADVFAST_HAMMING_AVX512)
@@ -100,18 +131,28 @@ inline uint64_t step_below(const Step& step, int32_t limit, int64_t valid) {
   return valid < kStep ? mask & ((uint64_t{1} << valid) - 1) : mask;
 }
 
+template <int kValue>
+constexpr std::integral_constant<int, kValue> kFixed;
+
+// Where the step that starts at item `first` lies in codes or labels.
+template <class Words>
+ADVFAST_INLINE const uint32_t* step_at(const uint32_t* blocks, int64_t first, Words words) {
+  return blocks + (kStep == kBlock ? first * words : locate(first, words));
+}
+
 template <class Words, class Visit>
-inline void scan_words(const uint32_t* codes, const uint32_t* query, Words words, int64_t begin,
-                       int64_t end, Visit& visit) {
+ADVFAST_INLINE void scan_words(const Pairs& pairs, int64_t query, Words words, int64_t begin,
+                               int64_t end, Visit& visit) {
+  const uint32_t *codes = pairs.codes, *ours = pairs.queries + query * words;
   for (int64_t first = begin; first < end; first += kStep) {
-    const uint32_t* column = codes + (kStep == kBlock ? first * words : locate(first, words));
+    const uint32_t* theirs = step_at(codes, first, words);
     Step step = {};
     for (int run = 0; run < words; run += kRun) {
       Unsigned sums[kStepVecs] = {};
       const int stop = std::min<int>(words, run + kRun);
       for (int word = run; word < stop; ++word)
         for (int v = 0; v < kStepVecs; ++v)
-          sums[v] += partial(load(column + word * kBlock + v * kLanes) ^ query[word]);
+          sums[v] += partial(load(theirs + word * kBlock + v * kLanes) ^ ours[word]);
       for (int v = 0; v < kStepVecs; ++v) step[v] += total(sums[v]);
     }
     visit(first, step);
@@ -121,18 +162,24 @@ inline void scan_words(const uint32_t* codes, const uint32_t* query, Words words
 // Calls visit(first, distances) for each step of [begin, end), which starts on a block.
 // The last step may run into the padding.
 template <class Visit>
-__attribute__((flatten)) inline void scan(const Pairs& pairs, int64_t query, int64_t begin,
-                                          int64_t end, Visit visit) {
-  const auto run = [&](auto words) {
-    scan_words(pairs.codes, pairs.queries + query * words, words, begin, end, visit);
-  };
+ADVFAST_INLINE void scan(const Pairs& pairs, int64_t query, int64_t begin, int64_t end,
+                         Visit visit) {
   switch (pairs.words) {
-    case 1: return run(std::integral_constant<int, 1>{});
-    case 2: return run(std::integral_constant<int, 2>{});
-    case 4: return run(std::integral_constant<int, 4>{});
-    default: return run(pairs.words);
+    case 1: return scan_words(pairs, query, kFixed<1>, begin, end, visit);
+    case 2: return scan_words(pairs, query, kFixed<2>, begin, end, visit);
+    case 4: return scan_words(pairs, query, kFixed<4>, begin, end, visit);
+    default: return scan_words(pairs, query, pairs.words, begin, end, visit);
   }
 }
+
+constexpr int kMaxTile = 8192;
+
+// The ranks of a tile's relevant items, and the hits up to each.
+struct Hits {
+  alignas(64) int32_t rank[kMaxTile + kBlock];
+  alignas(64) int32_t hits[kMaxTile + kBlock];
+  int size = 0;
+};
 
 // The codes in a tile of about `words` words, which stays in cache while queries pass over it.
 inline int64_t tile_size(const Pairs& pairs, int64_t words) {

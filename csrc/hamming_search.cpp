@@ -61,7 +61,8 @@ class alignas(64) Candidates {
     std::fill_n(counts_, radius + 2, 0);
   }
 
-  void collect(const Pairs& pairs, int64_t query, int64_t begin, int64_t end) {
+  __attribute__((flatten)) void collect(const Pairs& pairs, int64_t query, int64_t begin,
+                                        int64_t end) {
     int32_t limit = limit_;
     if (limit == 0) return;
     scan(pairs, query, begin, end, [&](int64_t first, const Step& step) {
@@ -114,7 +115,7 @@ class alignas(64) Candidates {
   void append(int64_t first, const Step& step, uint64_t mask) {
     int64_t size = size_;
 #ifdef ADVFAST_HAMMING_AVX512
-    Vec ids = Vec{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} + int32_t(first);
+    Vec ids = kLaneNumbers + int32_t(first);
     for (int v = 0; v < kStepVecs; ++v, ids += kLanes) {
       const uint16_t lanes = mask >> v * kLanes;
       _mm512_storeu_si512(ids_ + size, _mm512_maskz_compress_epi32(lanes, __m512i(ids)));

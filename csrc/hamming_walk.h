@@ -42,11 +42,6 @@ ADVFAST_SHARED bool inside(int32_t rank, int32_t hits, Cutoff cutoff) {
   return (rank <= cutoff.rank) & (hits <= cutoff.hits);
 }
 
-// What a relevant item adds to the sum of precisions.
-ADVFAST_SHARED double precision(int32_t rank, int32_t hits, Cutoff cutoff) {
-  return static_cast<double>(inside(rank, hits, cutoff) ? hits : 0) / rank;
-}
-
 ADVFAST_SHARED uint32_t count_bits(uint32_t word) {
 #ifdef __CUDA_ARCH__
   return __popc(word);
@@ -109,7 +104,7 @@ ADVFAST_SHARED void run_task(const Launch& launch, int64_t task) {
   int32_t terms = 0;
   walk(begin, end, cursors, key_of, [&](int64_t, uint32_t key, Cursor cursor) {
     if (!(key & 1) || !inside(cursor.rank(), cursor.hits(), launch.cutoff)) return;
-    sum += precision(cursor.rank(), cursor.hits(), launch.cutoff);
+    sum += static_cast<double>(cursor.hits()) / cursor.rank();
     ++terms;
   });
   launch.sums[2 * slot] = sum;

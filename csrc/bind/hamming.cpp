@@ -57,6 +57,7 @@ Pairs make_pairs(const py::array& codes, int64_t size, int bits, const py::array
 Pairs with_labels(Pairs pairs, const py::array& labels, const py::array& query_labels,
                   bool class_ids) {
   pairs.label_words = static_cast<int>(labels.shape(1));
+  require(class_ids ? pairs.label_words == kClassIdWords : pairs.label_words > 0, "wrong labels");
   pairs.labels = words(labels, {(pairs.size - 1) / kBlock + 1, pairs.label_words, kBlock});
   pairs.query_labels = words(query_labels, {pairs.query_count, pairs.label_words});
   pairs.class_ids = class_ids;

@@ -20,7 +20,8 @@ Level best_level() {
         __builtin_cpu_supports("bmi2")))
     return Level::portable;
   return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                 __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vpopcntdq")
+                 __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vbmi2") &&
+                 __builtin_cpu_supports("avx512vpopcntdq")
              ? Level::avx512
              : Level::avx2;
 #else
