@@ -23,6 +23,7 @@ _DAMAGE = (
     IndexError,
     NotImplementedError,  # SciPy's answer to a v7.3 header with no HDF5 after it
     OSError,
+    RecursionError,  # a cell that holds itself
     TypeError,
     ValueError,
 )
@@ -60,6 +61,8 @@ class LazyArray:
 
 class MatFile:
     """The variables of a .mat file, read on demand. Sparse ones come back dense.
+
+    Text is an array with a string per row, and a cell array is an object array of arrays.
 
     >>> with MatFile("labels.mat") as file:
     ...     labels = np.asarray(file["LAll"])
@@ -113,8 +116,13 @@ class MatFile:
             return scipy.sparse.csc_array(tuple(node[k][()] for k in ("data", "ir", "jc")), shape)
         if node.attrs.get("MATLAB_empty"):  # such a dataset holds the shape
             return np.empty((0, 0))
-        is_text = node.attrs.get("MATLAB_class") == b"char"
-        if not isinstance(node, h5py.Dataset) or node.dtype.kind not in "biuf" or is_text:
+        if node.attrs.get("MATLAB_class") == b"char":
+            rows = np.asarray(LazyArray(node), "<u2")
+            return np.array([row.tobytes().decode("utf-16-le", "replace") for row in rows])
+        if node.attrs.get("MATLAB_class") == b"cell":
+            read = np.frompyfunc(lambda link: np.asarray(self._read_v73(node.file[link])), 1, 1)
+            return read(np.asarray(LazyArray(node)))
+        if not isinstance(node, h5py.Dataset) or node.dtype.kind not in "biuf":
             raise InputError(f"{self.path}: {node.name.lstrip('/')} is not an array of numbers")
         return LazyArray(node)
 

@@ -14,10 +14,13 @@ from advfast.data.pairs_arrays import read_matrix
 from advfast.data.pairs_csv import read_csv
 from advfast.data.pairs_images import ImageFiles, images_from_array
 from advfast.data.pairs_labels import labels_from_array, labels_from_text
+from advfast.data.pairs_mirflickr import find_mirflickr, read_mirflickr
 from advfast.data.pairs_source import Source, blame_row
 from advfast.data.pairs_split import Split, named_split, seeded_split
 from advfast.data.pairs_words import bags_of_words, choose_vocabulary
 from advfast.errors import InputError
+
+_ARCHIVES = (".mat", ".npz", ".npy")
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,12 +127,35 @@ def _read(path: Path) -> Source:
     if not path.exists():
         raise InputError(f"there is no file or folder {path}")
     if path.is_dir():
-        tables = sorted(path.glob("[!.]*.[cCtT][sS][vV]"))
-        tables = [table for table in tables if table.stem.casefold() == "pairs"] or tables
-        if len(tables) != 1:
-            raise InputError(f"{path} holds {len(tables)} CSV files: give the path of one")
-        path = tables[0]
-    return read_csv(path)
+        return _read_folder(path)
+    if path.suffix.lower() in (".pkl", ".pickle", ".pt", ".pth"):
+        raise InputError(f"{path} is a pickle, which could run code: save it with np.savez")
+    return _read_archives(path, [path]) if path.suffix.lower() in _ARCHIVES else read_csv(path)
+
+
+def _read_folder(folder: Path) -> Source:
+    if tables := _files(folder, "", (".csv", ".tsv")):
+        tables = [table for table in tables if table.stem.lower() == "pairs"] or tables
+        if len(tables) > 1:
+            raise InputError(f"{folder} holds {len(tables)} CSV files: give the path of one")
+        return read_csv(tables[0])
+    if archives := _files(folder, "", _ARCHIVES):
+        return _read_archives(folder, archives)
+    if root := find_mirflickr(folder):
+        return read_mirflickr(folder, root)
+    if archives := _files(folder, "[!._]*/", (".mat",)):  # IAll/, YAll/ and LAll/, as published
+        return _read_archives(folder, archives)
+    raise InputError(f"{folder} holds no .csv, .mat, .npz or .npy file, and no MIRFLICKR meta/tags")
+
+
+def _files(folder: Path, below: str, suffixes: tuple[str, ...]) -> list[Path]:
+    return sorted(path for path in folder.glob(f"{below}[!.]*") if path.suffix.lower() in suffixes)
+
+
+def _read_archives(path: Path, files: list[Path]) -> Source:
+    from advfast.data.pairs_archive import read_archives  # SciPy and h5py are slow to import
+
+    return read_archives(path, files)
 
 
 def _strings_or_array(values: Any, name: str) -> list[str] | np.ndarray:

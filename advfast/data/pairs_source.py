@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from advfast.data.pairs_images import ImageFiles, Pixels
 from advfast.data.pairs_labels import Labels
 from advfast.data.pairs_split import Blame, Split
 from advfast.data.pairs_words import Tokenise, words_in
+from advfast.data.table import MAX_BYTES
 from advfast.errors import InputError
 
 
@@ -24,3 +26,12 @@ class Source:
 
 def blame_row(name: str) -> Blame:
     return lambda row, problem: InputError(f"{name}, row {row} (from 0): {problem}")
+
+
+def read_lines(path: Path) -> list[str]:
+    if not path.is_file():
+        raise InputError(f"there is no file {path}")
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is over the {MAX_BYTES:,} bytes allowed for text")
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return list(file)  # splitlines would also cut a caption at a Unicode separator
