@@ -1,10 +1,11 @@
 """The `advfast` command. Commands import the library late, so that `--help` answers at once."""
 
 import sys
+import warnings
 
 import typer
 
-from advfast.cli import retrieval, tools, transfer
+from advfast.cli import crossmodal, retrieval, tools, transfer
 from advfast.errors import InputError
 
 app = typer.Typer(
@@ -16,10 +17,13 @@ app = typer.Typer(
 )
 for command in (tools.demo, transfer.train, transfer.generate, transfer.evaluate, tools.doctor):
     app.command()(command)
+retrieval.app.command()(crossmodal.train)
+retrieval.app.command()(crossmodal.attack)
 app.add_typer(retrieval.app, name="retrieval")
 
 
 def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         app()
     except (InputError, OSError, FloatingPointError) as error:

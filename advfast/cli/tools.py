@@ -6,24 +6,30 @@ from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
-from advfast.cli.options import option
+import typer
+
+from advfast.cli.options import given, option
 from advfast.errors import InputError
 
 
 def demo(
+    which: Annotated[str, typer.Argument(help="transfer or retrieval")] = "transfer",
     out: Annotated[Path | None, option("A new folder. [default: runs/demo-N]")] = None,
-    minutes: Annotated[float, option("Training time.")] = 2.5,
+    minutes: Annotated[
+        float | None, option("Training time. [default: 2.5, or 1 for retrieval]")
+    ] = None,
 ) -> None:
-    """Train a generator on sample photos, and attack a model that it never saw."""
+    """Train a generator on sample photos, attack a model with it, and show the result."""
+    if which not in ("transfer", "retrieval"):
+        raise InputError(f"the demo must be transfer or retrieval, not {which!r}")
     if out is None:
         out = next(
             path for n in itertools.count(1) if not (path := Path(f"runs/demo-{n}")).exists()
         )
-    elif out.exists() and any(out.iterdir()):
-        raise InputError(f"{out} is not empty: choose another folder")
-    from advfast.report.demo import transfer_demo
+    from advfast.report.demo import retrieval_demo, transfer_demo
 
-    print(transfer_demo(out, minutes))
+    run = transfer_demo if which == "transfer" else retrieval_demo
+    print(run(out, **given(minutes=minutes)))
 
 
 def doctor() -> None:

@@ -1,5 +1,6 @@
 """Demo data: random crops of the public-domain and CC0 photos that scikit-image ships."""
 
+import csv
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,19 @@ TRAINING = (
 )  # fmt: skip
 # Other photos than the training ones, by their ImageNet class: tabby cat and espresso.
 EVALUATION = {"chelsea": "n02123045", "coffee": "n07920052"}
+
+# For generated captions: a photo's class first, and then other words about it.
+TOPICS = {
+    "astronaut": "astronaut suit helmet flag portrait orange",
+    "rocket": "rocket launch tower night lights pad",
+    "camera": "photographer tripod coat lens lawn camera",
+    "coins": "coins silver ancient rows money museum",
+    "hubble_deep_field": "galaxies stars telescope space distant dark",
+    "brick": "bricks wall mortar paving grey pattern",
+    "chelsea": "cat whiskers fur tabby eyes pet",
+    "coffee": "coffee cup saucer spoon espresso table",
+}
+FILLERS = "photo view detail close old bright small nice scene picture today outside"
 
 
 def crops(name: str, count: int, smallest: float, size: int = 224) -> list[np.ndarray]:
@@ -35,3 +49,18 @@ def write_transfer_samples(training: Path, evaluation: Path) -> None:
     for folder, name, smallest in jobs:
         for index, pixels in enumerate(crops(name, 24, smallest)):
             write_png(folder / f"{name}-{index:02}.png", pixels)
+
+
+def write_pair_samples(folder: Path) -> Path:
+    """Pairs with generated captions, a class for each photo. Returns the CSV's path."""
+    random, rows = np.random.default_rng(0), [("image", "text", "labels", "split")]
+    for name, topic in TOPICS.items():
+        words = topic.split()
+        for index, pixels in enumerate(crops(name, 30, 0.3)):
+            write_png(folder / f"{name}-{index:02}.png", pixels)
+            caption = [*random.choice(words, 2, False), *random.choice(FILLERS.split(), 3, False)]
+            split = "query" if index < 5 else "train"
+            rows.append((f"{name}-{index:02}.png", " ".join(caption), words[0], split))
+    with (folder / "pairs.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(rows)
+    return folder / "pairs.csv"

@@ -3,8 +3,10 @@
 import csv
 import io
 import re
-from collections.abc import Mapping, Sequence
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -26,7 +28,7 @@ class Table:
 
 def plain_name(text: str) -> str:
     """Without case, spaces or punctuation."""
-    return re.sub(r"[\W_]", "", text.casefold())
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", text).casefold())
 
 
 def read_table(
@@ -42,18 +44,31 @@ def read_table(
     try:
         text = path.read_text(encoding="utf-8-sig")
         for separator in ",;\t|":
-            cells = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-            rows = enumerate(cells, 1)
-            for _, header in islice(rows, _HEADER_WITHIN):
+            reader = partial(
+                csv.reader, io.StringIO(text), delimiter=separator, skipinitialspace=True
+            )
+            for number, header in enumerate(islice(reader(), _HEADER_WITHIN), 1):
                 places = _find_columns(header, columns)
                 if places.keys() >= columns.keys() - set(optional):
-                    return _table(path, header, places, list(rows))
+                    rows = _numbered(path, reader(strict=True), number)
+                    return _table(path, header, places, rows)
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text: save it as CSV UTF-8") from None
     except csv.Error as error:
         raise InputError(f"{path} is not a CSV file: {error}") from None
     needed = (" or ".join(names) for field, names in columns.items() if field not in optional)
     raise InputError(f"{path} needs a UTF-8 header row with these columns: {'; '.join(needed)}")
+
+
+def _numbered(
+    path: Path, rows: Iterable[list[str]], number: int
+) -> Iterator[tuple[int, list[str]]]:
+    try:
+        for row in rows:
+            number += 1
+            yield number, row
+    except csv.Error as error:  # read loosely, an open quote would swallow the rows after it
+        raise InputError(f"{path}, row {number + 1}: check its quotes ({error})") from None
 
 
 def _find_columns(header: list[str], columns: Mapping[str, Sequence[str]]) -> dict[str, int]:
@@ -67,7 +82,7 @@ def _find_columns(header: list[str], columns: Mapping[str, Sequence[str]]) -> di
 
 
 def _table(
-    path: Path, header: list[str], places: dict[str, int], rows: list[tuple[int, list[str]]]
+    path: Path, header: list[str], places: dict[str, int], rows: Iterable[tuple[int, list[str]]]
 ) -> Table:
     present = [plain_name(cell) for cell in header]
     for place in places.values():

@@ -110,6 +110,10 @@ class FrozenClassifier:
             raise InputError(f"{self.name} must return a tensor of (N, classes) logits")
         return logits.shape[1]
 
+    def normalise(self, images: Tensor) -> Tensor:
+        normalised = (images - self._statistics[0]) / self._statistics[1]
+        return normalised.contiguous(memory_format=torch.channels_last)
+
     def logits(self, normalised: Tensor) -> Tensor:
         """For a batch that is already at the model's size and normalisation."""
         with torch.autocast(normalised.device.type, self.dtype, self.dtype != torch.float32):
@@ -119,8 +123,7 @@ class FrozenClassifier:
         """Logits for images in [0, 1]. Another size is resized whole, with no crop."""
         if images.shape[2:] != (self.size, self.size):
             images = F.interpolate(images, (self.size, self.size), mode="bilinear", antialias=True)
-        normalised = (images - self._statistics[0]) / self._statistics[1]
-        return self.logits(normalised.contiguous(memory_format=torch.channels_last))
+        return self.logits(self.normalise(images))
 
 
 def _channels(given: Sequence[float] | None, default: Sequence[float]) -> list[float]:

@@ -1,4 +1,4 @@
-"""The demonstration: train, attack and report with no data from the user."""
+"""The demonstrations: train, attack and report with no data from the user."""
 
 from pathlib import Path
 
@@ -7,15 +7,19 @@ import torch
 from advfast.data.classes import class_name
 from advfast.data.folder import ImageFolder
 from advfast.data.loader import load_batches
-from advfast.data.samples import write_transfer_samples
+from advfast.data.samples import write_pair_samples, write_transfer_samples
 from advfast.models.classifier import FrozenClassifier, load_timm
 from advfast.report.pictures import save_examples
+from advfast.report.retrieval import retrieval_table, save_top_results
 from advfast.report.tables import transfer_table
+from advfast.retrieval import crossmodal
+from advfast.training.run import check_empty
 from advfast.transfer import evaluate, train
 
 
-def transfer_demo(out: Path, minutes: float) -> str:
+def transfer_demo(out: Path, minutes: float = 2.5) -> str:
     """Fill the new folder `out`, and return the text to show."""
+    check_empty(out)
     # Both are fetched first, so that a failed download does not waste the training.
     surrogate, victim = load_timm("resnet50"), load_timm("densenet121")
     training, held_out = out / "training", out / "evaluation"
@@ -41,4 +45,22 @@ def transfer_demo(out: Path, minutes: float) -> str:
         f"The {len(folder)} images are crops of two photos that training never saw, so the"
         " intervals are too narrow.\n"
         f"Picture, with {judge.name}'s predictions: {out / 'examples.png'}"
+    )
+
+
+def retrieval_demo(out: Path, minutes: float = 1.0) -> str:
+    """Fill the new folder `out`, and return the text to show."""
+    check_empty(out)
+    data = write_pair_samples(out / "pairs")
+    model = crossmodal.train("cmhh", data=data, out=out / "model", backbone="resnet18")
+    result = crossmodal.attack(
+        "regenet,pgd", model, data=data, out=out / "attack", words=3, minutes=minutes,
+        iterations=(1, 3, 10),
+    )  # fmt: skip
+    save_top_results(out / "top-results.png", result)
+    return (
+        f"{retrieval_table(result)}\n\n"
+        "This data is generated: each class is crops of one photo, with captions drawn from word"
+        " lists, so clean MAP is far higher than on real data.\n"
+        f"Picture: {out / 'top-results.png'}"
     )

@@ -1,5 +1,6 @@
 """Pictures of what an attack does."""
 
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,16 +9,20 @@ from torch import Tensor
 
 
 def save_grid(
-    path: Path, rows: Sequence[Sequence[tuple[Tensor, str]]], inches: float = 2.3
+    path: Path, rows: Sequence[Sequence[tuple[Tensor | str, str]]], inches: float = 2.3
 ) -> None:
-    """Rows of (3, H, W) images in [0, 1], each with its caption."""
+    """Rows of (3, H, W) images in [0, 1] or of texts, each with its caption."""
     shape = len(rows), len(rows[0])
     figure = Figure(figsize=(inches * shape[1], (inches + 0.3) * shape[0]), layout="constrained")
     cells = (cell for row in rows for cell in row)
     for axes, (image, caption) in zip(
         figure.subplots(*shape, squeeze=False).flat, cells, strict=True
     ):
-        axes.imshow(image.permute(1, 2, 0).clamp(0, 1).cpu())
+        if isinstance(image, str):
+            text = textwrap.fill(image, int(13 * inches), max_lines=int(5 * inches))
+            axes.text(0.5, 0.97, text, fontsize=8, ha="center", va="top", parse_math=False)
+        else:
+            axes.imshow(image.permute(1, 2, 0).clamp(0, 1).cpu())
         axes.set_title(caption, fontsize=9, parse_math=False)
         axes.set_axis_off()
     figure.savefig(path, dpi=100)

@@ -33,6 +33,12 @@ class Length:
             if not 0 < value < math.inf:
                 raise InputError(f"{name} must be above 0, not {value}")
 
+    @classmethod
+    def of(
+        cls, epochs: float | None, steps: int | None, minutes: float | None, default: "Length"
+    ) -> "Length":
+        return default if epochs is steps is minutes is None else cls(epochs, steps, minutes)
+
     def share(self, steps: int, epochs: float, seconds: float) -> float:
         if self.minutes:
             return min(seconds / 60 / self.minutes, 1)
@@ -47,6 +53,10 @@ class Method(Protocol):
 
     def rate(self, done: float) -> float:
         """The factor on the learning rates when this share of the training is done."""
+
+
+def cosine_decay(done: float) -> float:
+    return (1 + math.cos(math.pi * done)) / 2
 
 
 @contextmanager

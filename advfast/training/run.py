@@ -29,6 +29,11 @@ def check_unused(folder: Path) -> None:
         raise InputError(f"{folder} holds other files: choose a new or empty folder")
 
 
+def check_empty(folder: Path) -> None:
+    if folder.exists() and any(folder.iterdir()):
+        raise InputError(f"{folder} is not empty: choose another folder")
+
+
 def _is_run(folder: Path) -> bool:
     try:
         _read_settings(folder)

@@ -1,6 +1,5 @@
 """CBLA: a generator trained so that three views of its output point at the target class."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch.optim import Adam, Optimizer
 from advfast.models.classifier import FrozenClassifier
 from advfast.ops import cosine_loss, sample_views, sic_views
 from advfast.training.hardware import autocast
+from advfast.training.loop import cosine_decay
 from advfast.transfer.generator import Generator
 from advfast.transfer.recipes import Recipe
 
@@ -36,7 +36,7 @@ class Cbla:
         self.optimizers: Sequence[Optimizer] = [Adam(groups, recipe.lr, recipe.betas, fused=True)]
 
     def rate(self, done: float) -> float:
-        return (1 + math.cos(math.pi * done)) / 2 if self.recipe.decay else 1.0
+        return cosine_decay(done) if self.recipe.decay else 1.0
 
     def losses(self, clean: Tensor) -> Iterator[tuple[str, Tensor, Optimizer]]:
         recipe, surrogate = self.recipe, self.surrogate

@@ -48,8 +48,7 @@ def train(
     if method not in METHODS:
         raise InputError(f"method must be one of {', '.join(METHODS)}, not {method!r}")
     settings, title = make_recipe(recipe, changes)
-    lengths = (epochs, steps, minutes)
-    length = DEFAULT_LENGTHS[recipe] if lengths == (None,) * 3 else Length(*lengths)
+    length = Length.of(epochs, steps, minutes, DEFAULT_LENGTHS[recipe])
     check_unused(out)
     folder, where = ImageFolder(data), pick_device(device)
 

@@ -87,6 +87,7 @@ def test_labels_from_a_table(tmp_path, text):
         (b"image,label\nx/a,1,5\n", "row 2: 3 cells"),
         (b"image,label,Label\n", "two columns"),
         (b"x/a,1\n", "header row"),
+        (b'image,label\n"x/a,1\ny/a,2\n', "row 2: check its quotes"),
         (b"image,label\n\xe9,1\n", "UTF-8"),
     ],
 )

@@ -1,0 +1,96 @@
+"""What an attack may do to a query. Each turns a wish in [-1, 1] per entry into a valid query."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from advfast.data.pairs import Pairs
+from advfast.errors import InputError
+from advfast.ops.checks import clamp
+from advfast.ops.quantise import budget_levels, quantise
+from advfast.retrieval.crossmodal.inputs import vectors
+
+
+@dataclass(frozen=True)
+class Box:
+    """Each entry moves by at most `eps`. Pixels and bags of words also stay in [0, 1]."""
+
+    eps: float
+    bounded: bool
+    pixels: bool = False
+
+    def __str__(self) -> str:
+        return f"{budget_levels(self.eps)}/255" if self.pixels else f"{self.eps:g}"
+
+    def check(self, x: Tensor) -> None:
+        if not ((x >= 0) & (x <= 1) if self.bounded else x.isfinite()).all():
+            raise InputError(f"queries must {'lie in [0, 1]' if self.bounded else 'be finite'}")
+
+    def apply(self, x: Tensor, wish: Tensor) -> Tensor:
+        moved = x.add(wish, alpha=self.eps)
+        return clamp(moved, 0.0, 1.0) if self.bounded else moved
+
+    def from_scores(self, x: Tensor, scores: Tensor) -> Tensor:
+        return self.apply(x, scores.tanh())
+
+    def steepest(self, grad: Tensor) -> Tensor:
+        return grad.sign()
+
+    def as_saved(self, adversarial: Tensor, x: Tensor) -> Tensor:
+        return quantise(adversarial, x, self.eps) / 255 if self.pixels else adversarial
+
+
+@dataclass(frozen=True)
+class Words:
+    """At most `count` words are added to or removed from a bag of words."""
+
+    count: int
+
+    def __str__(self) -> str:
+        return f"{self.count} word{'s' * (self.count > 1)}"
+
+    def check(self, x: Tensor) -> None:
+        if not ((x == 0) | (x == 1)).all():
+            raise InputError("a bag of words must hold only 0 and 1")
+
+    def _flipped(self, x: Tensor, gain: Tensor, soft: Tensor) -> Tensor:
+        """Flips the words that gain most, with the gradient of flipping by `soft`."""
+        best = gain.topk(min(self.count, x.shape[1]))
+        flips = torch.zeros_like(x).scatter(1, best.indices, (best.values > 0).to(x.dtype))
+        return x + (1 - 2 * x) * (flips + (soft - soft.detach()))
+
+    def apply(self, x: Tensor, wish: Tensor) -> Tensor:
+        gain = (1 - 2 * x) * wish
+        return self._flipped(x, gain, gain)
+
+    def from_scores(self, x: Tensor, scores: Tensor) -> Tensor:
+        """Scores rank the words, so the budget is always spent."""
+        share = scores.softmax(1)
+        return self._flipped(x, share, -torch.expm1(-self.count * share))
+
+    def steepest(self, grad: Tensor) -> Tensor:
+        # A sign would tie all the words.
+        return grad / grad.abs().amax(1, keepdim=True).clamp(min=1e-30)
+
+    def as_saved(self, adversarial: Tensor, x: Tensor) -> Tensor:
+        return adversarial
+
+
+Budget = Box | Words
+
+
+def make_budget(pairs: Pairs, modality: str, eps: float, words: int | None = None) -> Budget:
+    if modality == "text" and words is not None:
+        if not pairs.bag_of_words:
+            raise InputError("words can only be changed in a bag of words, but these are features")
+        if words < 1:
+            raise InputError(f"words must be at least 1, not {words}")
+        return Words(words)
+    if vectors(pairs, modality) is None:
+        return Box(budget_levels(eps) / 255, bounded=True, pixels=True)
+    bounded = modality == "text" and pairs.bag_of_words
+    if not (0 < eps <= 1 if bounded else 0 < eps < math.inf):
+        raise InputError(f"the {modality} eps must be above 0{' and at most 1' * bounded}: {eps}")
+    return Box(eps, bounded)

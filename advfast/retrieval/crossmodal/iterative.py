@@ -1,0 +1,94 @@
+"""The iterative baselines. Each is a loss per query, which one batched loop minimises."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from advfast.retrieval.crossmodal.budgets import Budget
+from advfast.retrieval.crossmodal.inputs import OTHER
+from advfast.retrieval.crossmodal.losses import likelihood, row_shares, share_a_label
+from advfast.retrieval.crossmodal.target import Target
+
+# As shares of the budget.
+PGD_STEP, ADAM_RATE = 0.25, 0.2
+KEEP = 0.1  # DACM-style's weight on the part of the code that it keeps
+
+# From relaxed codes and the perturbation to a loss per query.
+Objective = Callable[[Tensor, Tensor], Tensor]
+
+
+def _contrast(codes: Tensor, similar: Tensor) -> Tensor:
+    """The mean relevant code minus the mean irrelevant one."""
+    return (row_shares(similar) - row_shares(~similar)) @ codes
+
+
+def pgd(target: Target, modality: str, x: Tensor, similar: Tensor) -> Objective:
+    """Away from the code that best stands for the query's labels, as in SAAT."""
+    anchor = _contrast(target.train_codes[OTHER[modality]], similar).sign()
+    return lambda codes, delta: (codes * anchor).mean(1)
+
+
+def cmla(target: Target, modality: str, x: Tensor, similar: Tensor) -> Objective:
+    """The cross-modal likelihood reversed, and the same-modality one kept."""
+    same, other = target.train_codes[modality], target.train_codes[OTHER[modality]]
+    return lambda codes, delta: (
+        likelihood(codes, other, ~similar)
+        + likelihood(codes, same, similar)
+        + delta.abs().flatten(1).mean(1)
+    )
+
+
+def dacm(target: Target, modality: str, x: Tensor, similar: Tensor) -> Objective:
+    """Reverse the part of the code that both modalities share, and keep the rest."""
+    shared = F.normalize(
+        _contrast(target.train_codes["image"] + target.train_codes["text"], similar)
+    )
+    with torch.no_grad():
+        clean = target.relaxed(modality, x)
+
+    def objective(codes: Tensor, delta: Tensor) -> Tensor:
+        along = ((codes - clean) * shared).sum(1, keepdim=True)
+        rest = (codes - clean - along * shared).square().mean(1)
+        return along[:, 0] / codes.shape[1] ** 0.5 + KEEP * rest + delta.square().flatten(1).mean(1)
+
+    return objective
+
+
+OBJECTIVES = {"cmla": cmla, "dacm": dacm, "pgd": pgd}
+
+
+def iterate(
+    method: str,
+    target: Target,
+    modality: str,
+    budget: Budget,
+    counts: Sequence[int],
+    x: Tensor,
+    labels: Tensor,
+) -> Iterator[Tensor]:
+    """Yield each query's best result so far after each of the increasing iteration `counts`."""
+    objective = OBJECTIVES[method](target, modality, x, share_a_label(labels, target.train_labels))
+    wish = torch.zeros_like(x, requires_grad=True)
+    adam = torch.optim.Adam([wish], ADAM_RATE, eps=1e-15, fused=True)
+    best, lowest = x, x.new_full((len(x),), torch.inf)
+    for done in range(counts[-1] + 1):
+        with torch.enable_grad():
+            adversarial = budget.apply(x, wish)
+            loss = objective(target.relaxed(modality, adversarial), adversarial - x)
+        better = (loss < lowest).view(-1, *[1] * (x.dim() - 1))
+        best, lowest = adversarial.detach().where(better, best), loss.detach().minimum(lowest)
+        if done in counts:
+            if not lowest.isfinite().all():
+                raise FloatingPointError(f"the loss of {method} is not finite")
+            yield budget.as_saved(best, x)
+        if done == counts[-1]:
+            return
+        (wish.grad,) = torch.autograd.grad(loss, wish, torch.ones_like(loss))
+        with torch.no_grad():
+            if method == "pgd":
+                wish.sub_(budget.steepest(wish.grad), alpha=PGD_STEP)
+            else:
+                adam.step()
+            wish.clamp_(-1, 1)

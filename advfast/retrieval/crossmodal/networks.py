@@ -1,0 +1,106 @@
+"""ReGeNet's networks. A generator returns unbounded scores and its pooled inner feature."""
+
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+LABEL_FEATURES, _HIDDEN = 64, 256
+
+
+def mlp(*widths: int) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise(widths):
+        layers += [nn.Linear(inputs, outputs), nn.LeakyReLU(0.2)]
+    return nn.Sequential(*layers[:-1])
+
+
+def _normed(layer: nn.Conv2d | nn.ConvTranspose2d) -> nn.Sequential:
+    return nn.Sequential(layer, nn.BatchNorm2d(layer.out_channels), nn.ReLU(inplace=True))
+
+
+class ImageGenerator(nn.Module):
+    """A ResNet encoder-decoder that works at an eighth of the resolution.
+
+    Its last layer also sees the input. Convolutions are slow to learn fine texture, so a learned
+    full-resolution pattern for each decoy label is added to their output.
+    """
+
+    def __init__(self, size: int, width: int, depth: int, decoys: int) -> None:
+        super().__init__()
+        self.features = inner = 2 * width
+        self.patterns = nn.Parameter(torch.zeros(decoys, size, size, 3))
+        self.encoder = nn.Sequential(
+            _normed(nn.Conv2d(3, width, 4, stride=4, bias=False)),
+            _normed(nn.Conv2d(width, inner, 3, stride=2, padding=1, bias=False)),
+        )
+        self.guide = nn.Linear(LABEL_FEATURES, inner)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(
+                _normed(nn.Conv2d(inner, inner, 3, padding=1, bias=False)),
+                nn.Conv2d(inner, inner, 3, padding=1, bias=False),
+                nn.BatchNorm2d(inner),
+            )
+            for _ in range(depth)
+        )
+        self.decoder = _normed(nn.ConvTranspose2d(inner, width, 2, stride=2, bias=False))
+        # On 4×4 patches as channels: at full resolution it would cost more than all the rest.
+        self.last = nn.Conv2d(width + 48, 48, 3, padding=1)
+        for parameter in self.last.parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, x: Tensor, guide: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+        height, width = x.shape[2:]
+        centred = F.pad(2 * x - 1, (0, -width % 8, 0, -height % 8))
+        inner = self.encoder(centred) + self.guide(guide)[:, :, None, None]
+        for block in self.blocks:
+            inner = inner + block(inner)
+        joined = torch.cat([self.decoder(inner), F.pixel_unshuffle(centred, 4).to(inner.dtype)], 1)
+        scores = F.pixel_shuffle(self.last(joined), 4)[:, :, :height, :width]
+        pattern = torch.tensordot(slots, self.patterns, 1).permute(0, 3, 1, 2)
+        return scores.float() + pattern, inner.mean((2, 3)).float()
+
+
+class VectorGenerator(nn.Module):
+    """An MLP for bags of words and for features, with a learned pattern for each decoy label."""
+
+    features = _HIDDEN
+
+    def __init__(self, inputs: int, decoys: int) -> None:
+        super().__init__()
+        self.patterns = nn.Parameter(torch.zeros(decoys, inputs))
+        self.encoder = nn.Sequential(nn.LayerNorm(inputs), mlp(inputs, _HIDDEN))
+        self.guide = nn.Linear(LABEL_FEATURES, _HIDDEN)
+        self.decoder = nn.Sequential(nn.LayerNorm(_HIDDEN), mlp(_HIDDEN, _HIDDEN, inputs))
+        self.skip = nn.Parameter(torch.zeros(inputs))
+
+    def forward(self, x: Tensor, guide: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+        inner = self.encoder(x) + self.guide(guide)
+        return self.decoder(inner) + self.skip * x + slots @ self.patterns, inner
+
+
+def discriminator(shape: list[int], outputs: int) -> nn.Module:
+    """Five stride-2 convolutions for images, and an MLP for vectors."""
+    if len(shape) == 1:
+        return mlp(shape[0], _HIDDEN, outputs)
+    widths, layers = (3, 8, 16, 32, 64, 64), nn.Sequential()
+    for inputs, width in pairwise(widths):
+        layers.extend([nn.Conv2d(inputs, width, 3, stride=2, padding=1), nn.LeakyReLU(0.2)])
+    return layers.extend([nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], outputs)])
+
+
+class Gcn(nn.Module):
+    """Two graph convolutions over a batch, linked by the cosines of its label features."""
+
+    def __init__(self, inputs: int, bits: int) -> None:
+        super().__init__()
+        self.first = nn.Linear(inputs, _HIDDEN, bias=False)
+        self.second = nn.Linear(_HIDDEN, bits, bias=False)
+
+    def forward(self, features: Tensor, guide: Tensor) -> Tensor:
+        unit = F.normalize(guide)
+        links = (unit @ unit.T).relu() + torch.eye(len(unit), device=unit.device)
+        scale = links.sum(1).rsqrt()
+        links = scale[:, None] * links * scale
+        return (links @ self.second((links @ self.first(features)).relu())).tanh()

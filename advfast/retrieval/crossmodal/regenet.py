@@ -1,0 +1,268 @@
+"""ReGeNet: generators that turn a query into an adversarial one in a single forward pass."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import lru_cache
+from itertools import tee
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.optim import Adam, Optimizer
+
+from advfast.data.loader import shuffled
+from advfast.data.pairs import Pairs
+from advfast.errors import InputError
+from advfast.retrieval.crossmodal import networks
+from advfast.retrieval.crossmodal.budgets import Box, Budget, Words
+from advfast.retrieval.crossmodal.decoys import Decoys
+from advfast.retrieval.crossmodal.inputs import OTHER, load, vectors
+from advfast.retrieval.crossmodal.losses import likelihood, share_a_label
+from advfast.retrieval.crossmodal.target import Target
+from advfast.training.hardware import autocast, pick_device, pick_dtype
+from advfast.training.loop import Length, cosine_decay, fit, seeded
+from advfast.training.run import new_run, open_run
+
+KIND = "regenet"
+ALPHA = 0.1
+_RATE, _PATTERN_RATE, _DISCRIMINATOR_RATE = 1e-3, 0.1, 2e-4
+_CACHED_IMAGES = 8192
+
+
+@dataclass(frozen=True)
+class Settings:
+    label_network: bool = True
+    gcn: bool = True  # needs the label network, whose features link the graph
+    decoys: int = 2
+    width: int = 32
+    depth: int = 2
+    gamma: float = 1.0
+    phi: float = 0.01
+    batch_size: int = 8
+
+    def __post_init__(self) -> None:
+        limits = {"decoys": 64, "width": 256, "depth": 32, "batch_size": 65_536}
+        for name, limit in limits.items():
+            if not 1 <= (value := getattr(self, name)) <= limit:
+                raise InputError(f"{name} must lie in 1 to {limit}, not {value}")
+        if not (self.gamma >= 0 and self.phi >= 0):
+            raise InputError("gamma and phi must not be negative")
+
+
+class Generators(nn.Module):
+    """What generation needs. `shapes` gives one query's shape for each modality."""
+
+    def __init__(self, settings: Settings, shapes: dict[str, list[int]], classes: int) -> None:
+        super().__init__()
+        self.decoys = Decoys(classes, settings.decoys)
+        guided, features = settings.label_network, networks.LABEL_FEATURES
+        self.label_network = networks.mlp(classes, 4 * features, features) if guided else None
+        slots = len(self.decoys.chosen) if guided else 1
+        self.generators = nn.ModuleDict()
+        for modality, shape in shapes.items():
+            self.generators[modality] = (
+                networks.VectorGenerator(shape[0], slots)
+                if len(shape) == 1
+                else networks.ImageGenerator(shape[1], settings.width, settings.depth, slots)
+            )
+
+    def guidance(self, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The adversarial label, its feature, and the weights of the patterns."""
+        adversarial, slots = self.decoys(labels)
+        if self.label_network is None:
+            nothing = slots.new_zeros(len(labels), networks.LABEL_FEATURES)
+            return adversarial, nothing, torch.ones_like(slots[:, :1])
+        return adversarial, self.label_network(adversarial), slots
+
+
+def _autocast_images(x: Tensor, dtype: torch.dtype) -> torch.autocast:
+    """MLPs cost little, and ranking words needs fp32."""
+    return autocast(x.device, dtype if x.dim() == 4 else torch.float32)
+
+
+def _channels_last(module: nn.Module) -> None:
+    for layer in module.modules():
+        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
+            layer.to(memory_format=torch.channels_last)
+
+
+class Training:
+    """Eq. 5 to 8 of the paper, in the reading that docs/departures.md gives."""
+
+    def __init__(self, target: Target, budgets: dict[str, Budget], settings: Settings) -> None:
+        self.target, self.budgets, self.settings = target, budgets, settings
+        self.shapes = {m: query_shape(target.pairs, m, target.size) for m in budgets}
+        classes, codes = target.train_labels.shape[1], target.train_codes
+        self.model = Generators(settings, self.shapes, classes)
+        self.critics = nn.ModuleDict(
+            {m: networks.discriminator(shape, classes + 1) for m, shape in self.shapes.items()}
+        )
+        fused: Any = sum(generator.features for generator in self.model.generators.values())
+        use_gcn = settings.gcn and settings.label_network
+        self.gcn = networks.Gcn(fused, codes["text"].shape[1]) if use_gcn else None
+
+        trained = nn.ModuleList([self.model, self.gcn or nn.Identity()])
+        for module in (trained, self.critics):
+            _channels_last(module.to(target.device))
+        self.model.decoys.choose(codes["image"] + codes["text"], target.train_labels)
+        named = dict(trained.named_parameters())
+        patterns = [named.pop(name) for name in list(named) if name.endswith("patterns")]
+        groups: list[dict[str, Any]] = [
+            {"params": list(named.values())},
+            {"params": patterns, "lr": _PATTERN_RATE},
+        ]
+        self.optimizers: Sequence[Optimizer] = [
+            # A pixel's gradient can be far below Adam's usual epsilon.
+            Adam(groups, _RATE, eps=1e-12, fused=True),
+            Adam(self.critics.parameters(), _DISCRIMINATOR_RATE, (0.5, 0.999), fused=True),
+        ]
+
+    rate = staticmethod(cosine_decay)
+
+    def losses(
+        self, batch: tuple[dict[str, Tensor], Tensor]
+    ) -> Iterator[tuple[str, Tensor, Optimizer]]:
+        clean, labels = batch
+        decoy, guide, slots = self.model.guidance(labels)
+        fakes, features = {}, []
+        for m, x in clean.items():
+            with _autocast_images(x, self.target.dtype):
+                scores, feature = self.model.generators[m](x, guide, slots)
+            fakes[m] = self.budgets[m].from_scores(x, scores)
+            features.append(feature)
+
+        terms = [
+            self._judged(m, clean[m], labels, 0) + self._judged(m, fake.detach(), decoy, 1)
+            for m, fake in fakes.items()
+        ]
+        yield "discriminator loss", torch.stack(terms).sum() / 2, self.optimizers[1]
+
+        graph = self.gcn(torch.cat(features, 1), guide) if self.gcn else None
+        terms = []
+        for m, fake in fakes.items():
+            codes = self.target.relaxed(m, fake)
+            binary = codes.detach().sign()
+            reconstruction = F.mse_loss(fake, clean[m]) + ALPHA * F.mse_loss(codes, binary)
+            terms.append(
+                self._relevance(m, codes, labels, decoy, graph)
+                + self.settings.gamma * reconstruction
+                + self.settings.phi * self._judged(m, fake, decoy, 0)
+            )
+        yield "generator loss", torch.stack(terms).sum(), self.optimizers[0]
+
+    def _judged(self, modality: str, x: Tensor, labels: Tensor, fake: int) -> Tensor:
+        with _autocast_images(x, self.target.dtype):
+            verdict = self.critics[modality](x)
+        return F.mse_loss(verdict.float(), F.pad(labels.float(), (0, 1), value=fake))
+
+    def _relevance(
+        self, modality: str, codes: Tensor, labels: Tensor, decoy: Tensor, graph: Tensor | None
+    ) -> Tensor:
+        others, known = self.target.train_codes[OTHER[modality]], self.target.train_labels
+        loss = likelihood(codes, others, ~share_a_label(labels, known))
+        if self.settings.label_network:
+            loss = loss + likelihood(codes, others, share_a_label(decoy, known))
+        if graph is not None:
+            loss = loss + likelihood(codes, graph, share_a_label(decoy, labels))
+        return loss.mean()
+
+
+def query_shape(pairs: Pairs, modality: str, size: int) -> list[int]:
+    array = vectors(pairs, modality)
+    return [3, size, size] if array is None else [array.shape[1]]
+
+
+class ReGeNet:
+    """The trained generators in `folder`."""
+
+    def __init__(
+        self, folder: str | Path, device: str | torch.device | None = None, precision: str = "auto"
+    ) -> None:
+        self.folder, self.device = Path(folder), pick_device(device)
+        self.dtype = pick_dtype(self.device, precision)
+        with open_run(self.folder, KIND) as (stored, weights), torch.random.fork_rng([]):
+            self.settings = Settings(**stored["settings"])
+            self.shapes: dict[str, list[int]] = stored["shapes"]
+            self.classes: list[str] = stored["classes"]
+            self.vocabulary: list[str] | None = stored["vocabulary"]
+            self.budgets: dict[str, Budget] = {
+                m: (Words if "count" in budget else Box)(**budget)
+                for m, budget in stored["budgets"].items()
+            }
+            self.model = Generators(self.settings, self.shapes, len(self.classes))
+            self.model.load_state_dict(weights)
+        _channels_last(self.model.to(self.device).eval())
+
+    @torch.no_grad()
+    def __call__(
+        self, modality: str, queries: Tensor, labels: Tensor, budget: Budget | None = None
+    ) -> Tensor:
+        """Adversarial queries, as they would be saved, by default at the budget of the training.
+
+        `labels` is multi-hot, (N, classes). `Target.infer_labels` stands in where there are none.
+        """
+        budget = budget or self.budgets.get(modality)
+        self.check_fits(modality, list(queries.shape[1:]), budget)
+        assert budget
+        if labels.shape != (len(queries), len(self.classes)):
+            raise InputError(f"labels must be multi-hot, {(len(queries), len(self.classes))}")
+        x = queries.to(self.device, torch.float32)
+        budget.check(x)
+        _, guide, slots = self.model.guidance(labels.to(self.device) > 0)
+        with _autocast_images(x, self.dtype):
+            scores, _ = self.model.generators[modality](x, guide, slots)
+        return budget.as_saved(budget.from_scores(x, scores), x).to(queries.device)
+
+    def check_fits(self, modality: str, shape: list[int], budget: Budget | None) -> None:
+        if shape != self.shapes.get(modality):
+            raise InputError(f"{self.folder} takes {self.shapes}, not {modality} {shape}")
+        if type(budget) is not type(self.budgets[modality]):
+            raise InputError(
+                f"{self.folder} was trained for a {modality} budget of {self.budgets[modality]},"
+                f" another kind than {budget}"
+            )
+
+
+def train_regenet(
+    target: Target,
+    budgets: dict[str, Budget],
+    settings: Settings,
+    length: Length,
+    out: Path,
+    seed: int,
+    progress: bool,
+) -> None:
+    """Train on the training rows, for the modalities that have a budget."""
+    pairs, rows = target.pairs, target.pairs.train
+    if pairs.read_image:
+        pairs = replace(pairs, read_image=lru_cache(_CACHED_IMAGES)(pairs.read_image))
+    order = (rows[batch] for batch in shuffled(len(rows), settings.batch_size, seed))
+    for_labels, *for_inputs = tee(order, 1 + len(budgets))
+    inputs = [
+        load(pairs, m, batches, target.size, target.device)
+        for m, batches in zip(budgets, for_inputs, strict=True)
+    ]
+    batches = (
+        (dict(zip(budgets, queries, strict=True)), target.labels(batch))
+        for batch, *queries in zip(for_labels, *inputs, strict=True)
+    )
+    with seeded(seed, target.device):
+        training = Training(target, budgets, settings)
+        record = {
+            "model": target.name,
+            "settings": asdict(settings),
+            "budgets": {m: asdict(budget) for m, budget in budgets.items()},
+            "shapes": training.shapes,
+            "classes": pairs.classes,
+            "vocabulary": pairs.vocabulary,
+            "length": asdict(length),
+            "seed": seed,
+        }
+        with new_run(out, KIND, record) as run:
+            fit(
+                training, batches, length, batch_size=settings.batch_size, samples=len(rows),
+                log=run.log, show_progress=progress,
+            )  # fmt: skip
+            run.finish(training.model.state_dict())

@@ -1,0 +1,73 @@
+"""What an attack on a retrieval system did."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+FORMAT_VERSION = 1
+TASKS = {"image": "I→T", "text": "T→I"}
+
+
+@dataclass(frozen=True)
+class Row:
+    method: str
+    labels: str | None  # "given" or "inferred"; noise uses none
+    iterations: int
+    map: float
+    per: float
+    seconds_per_query: float
+
+
+@dataclass(frozen=True)
+class Example:
+    """A query with its top results. Each item is an image or a line of text."""
+
+    title: str
+    query: Tensor | str
+    results: list[tuple[Tensor | str, str, bool]]  # item, its classes, whether it is relevant
+
+
+@dataclass(frozen=True)
+class TaskResult:
+    modality: str
+    budget: str
+    queries: int
+    clean: float
+    chance: float
+    rows: list[Row]
+    examples: list[Example] = field(repr=False, compare=False)
+
+    def share_of_drop(self, row: Row) -> float | None:
+        """`row`'s drop in MAP over that of the strongest iterative row with the same labels."""
+        lowest = min((other.map for other in self._iterative(row)), default=self.clean)
+        return (self.clean - row.map) / (self.clean - lowest) if lowest < self.clean else None
+
+    def equal_drop(self, row: Row) -> dict[str, Row | None]:
+        """Each iterative method's first row that is at least as strong as `row`."""
+        found: dict[str, Row | None] = {}
+        for other in self._iterative(row):
+            found[other.method] = found.get(other.method) or (
+                other if other.map <= row.map else None
+            )
+        return found
+
+    def _iterative(self, row: Row) -> list[Row]:
+        return [r for r in self.rows if r.labels == row.labels and r.method != "regenet"]
+
+
+@dataclass(frozen=True)
+class AttackResult:
+    model: str
+    tasks: list[TaskResult]
+
+    def as_dict(self) -> dict[str, Any]:
+        tasks = [
+            {
+                name: getattr(task, name)
+                for name in ("modality", "budget", "queries", "clean", "chance")
+            }
+            | {"rows": [asdict(row) for row in task.rows]}
+            for task in self.tasks
+        ]
+        return {"format_version": FORMAT_VERSION, "model": self.model, "tasks": tasks}

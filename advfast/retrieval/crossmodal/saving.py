@@ -1,0 +1,82 @@
+"""Adversarial queries as files, and as items to show."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from advfast.data.images import write_png
+from advfast.data.pairs import Pairs
+from advfast.retrieval.crossmodal.inputs import OTHER
+from advfast.retrieval.crossmodal.results import Example
+from advfast.retrieval.crossmodal.target import Target
+
+SHOWN = 5
+
+
+def _words(pairs: Pairs, chosen: Tensor) -> list[str]:
+    columns = chosen.nonzero()[:, 0].tolist()
+    return [pairs.vocabulary[i] if pairs.vocabulary else f"column {i}" for i in columns]
+
+
+def word_changes(pairs: Pairs, clean: Tensor, adversarial: Tensor) -> dict[str, list[str]]:
+    return {
+        "added": _words(pairs, adversarial > clean),
+        "removed": _words(pairs, adversarial < clean),
+    }
+
+
+class QueryWriter:
+    """Images go to `stem/<row>.png`, vectors to `stem.npz` and changed words to `stem.jsonl`."""
+
+    def __init__(self, stem: Path, pairs: Pairs, list_words: bool) -> None:
+        self.stem, self.pairs, self.list_words = stem, pairs, list_words
+        self._vectors: list[tuple[np.ndarray, np.ndarray]] = []
+        stem.parent.mkdir(parents=True, exist_ok=True)
+
+    def add(self, rows: np.ndarray, clean: Tensor, adversarial: Tensor) -> None:
+        if adversarial.dim() == 4:
+            pixels = (255 * adversarial).round().to("cpu", torch.uint8).permute(0, 2, 3, 1)
+            for row, image in zip(rows, pixels.numpy(), strict=True):
+                write_png(self.stem / f"{row}.png", image)
+            return
+        self._vectors.append((rows, adversarial.cpu().numpy()))
+        if self.list_words:
+            with self.stem.with_suffix(".jsonl").open("a", encoding="utf-8") as file:
+                for row, *pair in zip(rows.tolist(), clean, adversarial, strict=True):
+                    record = {"row": row} | word_changes(self.pairs, *pair)
+                    print(json.dumps(record, ensure_ascii=False), file=file)
+
+    def close(self) -> None:
+        if self._vectors:
+            rows, queries = map(np.concatenate, zip(*self._vectors, strict=True))
+            np.savez_compressed(self.stem.with_suffix(".npz"), rows=rows, queries=queries)
+
+
+def _shown(target: Target, modality: str, row: int, x: Tensor | None = None) -> Tensor | str:
+    pairs = target.pairs
+    if x is None:
+        x = next(target.load(modality, [[row]]))[0]
+    if x.dim() == 3:
+        return x.cpu()
+    if modality == "text" and pairs.captions:
+        return pairs.captions[row]
+    if modality == "text" and pairs.bag_of_words:
+        return ", ".join(_words(pairs, x > 0.5))
+    return f"{modality} features of row {row}"
+
+
+@torch.no_grad()
+def example(
+    target: Target, modality: str, row: int, x: Tensor, title: str, note: str = ""
+) -> Example:
+    """What the query `x`, made from `row`, retrieves. `note` leads a query that is text."""
+    pairs, results = target.pairs, []
+    for found in target.nearest(modality, target.exact[modality](x[None]), SHOWN)[0]:
+        classes = ", ".join(pairs.classes[i] for i in pairs.labels[found].nonzero()[0])
+        relevant = bool((pairs.labels[found] & pairs.labels[row]).any())
+        results.append((_shown(target, OTHER[modality], found), classes, relevant))
+    query = _shown(target, modality, row, x)
+    return Example(title, f"{note}{query}" if isinstance(query, str) else query, results)

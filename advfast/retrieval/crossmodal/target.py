@@ -1,0 +1,159 @@
+"""The retrieval system under attack: a pair of encoders over a database."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from advfast.data.pairs import Pairs
+from advfast.errors import InputError
+from advfast.models.classifier import Classifier, FrozenClassifier
+from advfast.models.frozen import frozen_copy
+from advfast.retrieval.crossmodal.inputs import MODALITIES, OTHER, Rows, chunks, load, vectors
+from advfast.retrieval.index import HammingIndex
+from advfast.training.hardware import pick_device, pick_dtype
+from advfast.training.progress import progress as show
+
+NEIGHBOURS = 10
+
+Encoder = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Encoders:
+    """Two modules or functions from a batch to (N, bits) real values, whose signs are the codes.
+
+    `image` takes (N, 3, size, size) images in [0, 1], normalised first if `mean` and `std` are
+    given, or else image features. Modules are copied, and so left as they were.
+    """
+
+    image: Encoder
+    text: Encoder
+    size: int = 224
+    mean: Sequence[float] = (0, 0, 0)
+    std: Sequence[float] = (1, 1, 1)
+    name: str = "own encoders"
+
+
+def batch_size_for(pairs: Pairs, modality: str, device: torch.device) -> int:
+    if vectors(pairs, modality) is not None:
+        return 256
+    return 8 if device.type == "cpu" else 64
+
+
+@torch.no_grad()
+def encode(
+    encoder: Encoder,
+    pairs: Pairs,
+    modality: str,
+    rows: np.ndarray,
+    size: int,
+    device: torch.device,
+    progress: bool,
+) -> Tensor:
+    batches, outputs = chunks(rows, batch_size_for(pairs, modality, device)), []
+    with show(f"encoding {modality}s", progress and vectors(pairs, modality) is None) as update:
+        for done, batch in enumerate(load(pairs, modality, batches, size, device), 1):
+            outputs.append(encoder(batch).float())
+            update(done / len(batches), f"{len(rows)} rows")
+    return torch.cat(outputs)
+
+
+class Target:
+    """Frozen encoders with the clean codes of a set of pairs. Each field is keyed by modality."""
+
+    def __init__(
+        self,
+        encoders: Encoders,
+        pairs: Pairs,
+        *,
+        device: str | torch.device | None = None,
+        precision: str = "auto",
+        progress: bool = True,
+    ) -> None:
+        self.name, self.size, self.pairs = encoders.name, encoders.size, pairs
+        self.device = pick_device(device)
+        self.dtype = pick_dtype(self.device, precision)
+        # Scores always come from fp32; the attacks' gradients may come from bf16.
+        self.exact = {m: self._frozen(encoders, m, torch.float32) for m in MODALITIES}
+        self._fast = self.exact | {"image": self._frozen(encoders, "image", self.dtype)}
+        self._check_outputs()
+
+        self.index: dict[str, HammingIndex] = {}
+        self.train_codes: dict[str, Tensor] = {}
+        self._scale: dict[str, Tensor] = {}
+        rows = np.union1d(pairs.database, pairs.train)
+        for m in MODALITIES:
+            outputs = encode(self.exact[m], pairs, m, rows, self.size, self.device, progress)
+            database, train = (outputs[rows.searchsorted(r)] for r in (pairs.database, pairs.train))
+            self.index[m] = HammingIndex(
+                database.cpu().numpy(), labels=pairs.labels[pairs.database]
+            )
+            self.train_codes[m] = torch.where(train > 0, 1.0, -1.0)
+            self._scale[m] = train.square().mean().sqrt().clamp(min=1e-12)
+        self.train_labels = self.labels(pairs.train)
+
+    def _frozen(self, encoders: Encoders, modality: str, dtype: torch.dtype) -> Encoder:
+        encoder = getattr(encoders, modality)
+        is_module = isinstance(encoder, nn.Module)
+        if vectors(self.pairs, modality) is not None:
+            return frozen_copy(encoder).to(self.device) if is_module else encoder
+        module = encoder if is_module else _Function(encoder)
+        source = Classifier(module, encoders.size, encoders.mean, encoders.std, "the image encoder")
+        return FrozenClassifier(source, self.device, dtype)
+
+    @torch.enable_grad()
+    def _check_outputs(self) -> None:
+        shapes = []
+        for m in MODALITIES:
+            (x,) = self.load(m, [self.pairs.train[:2]])
+            try:
+                output = self.exact[m](x.requires_grad_())
+            except RuntimeError as error:
+                raise InputError(f"the {m} encoder fails on {tuple(x.shape)}: {error}") from error
+            # With no gradient every attack would fail, and the model would look robust.
+            if not output.requires_grad or not torch.autograd.grad(output.sum(), x)[0].any():
+                raise InputError(f"the {m} encoder has no gradient: return the values before sign")
+            shapes.append(tuple(output.shape))
+        if shapes[0] != shapes[1] or len(shapes[0]) != 2:
+            raise InputError(f"the encoders must both return (N, bits), not {shapes}")
+
+    def load(self, modality: str, batches: Iterable[Rows]) -> Iterator[Tensor]:
+        return load(self.pairs, modality, batches, self.size, self.device)
+
+    def labels(self, rows: Rows) -> Tensor:
+        return torch.from_numpy(self.pairs.labels[rows]).to(self.device)
+
+    def relaxed(self, modality: str, x: Tensor) -> Tensor:
+        """Differentiable codes in (-1, 1). Scaling keeps tanh from saturating for any encoder."""
+        return (self._fast[modality](x).float() / self._scale[modality]).tanh()
+
+    def nearest(self, modality: str, codes: Tensor, k: int) -> np.ndarray:
+        """The rows of the pairs that queries of `modality` retrieve from the other one."""
+        _, ids = self.index[OTHER[modality]].search((codes > 0).cpu().numpy(), k)
+        return self.pairs.database[ids]
+
+    @torch.no_grad()
+    def infer_labels(self, modality: str, x: Tensor) -> Tensor:
+        """For unlabelled queries: the commonest labels of their nearest database items."""
+        votes = self.labels(self.nearest(modality, self._fast[modality](x), NEIGHBOURS)).sum(1)
+        return 2 * votes > votes.amax(1, keepdim=True)
+
+    def score(self, modality: str, codes: Tensor, rows: Rows) -> float:
+        """Tie-averaged MAP of queries of `modality` against the other one."""
+        return self.index[OTHER[modality]].mean_average_precision(
+            codes.cpu().numpy(),
+            self.pairs.labels[rows],
+            ties="average",
+        )
+
+
+class _Function(nn.Module):
+    def __init__(self, function: Encoder) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.function(x)
