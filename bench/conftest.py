@@ -42,15 +42,17 @@ def peak_bytes(work, device):
 def measure(benchmark, device):
     """measure(group, name, work): the case named "advfast" is the one that ratios refer to."""
 
-    def run(group, name, work, *, rounds=None, device=device):
+    def run(group, name, work, *, rounds=None, warm_up=True, device=device):
         def finished():
             result = work()
             if device == "cuda":
                 torch.cuda.synchronize()
             return result
 
-        finished()  # compiles and warms up
-        peak = peak_bytes(finished, device)
+        peak = float("nan")
+        if warm_up:  # which also compiles
+            finished()
+            peak = peak_bytes(finished, device)
         benchmark.group = group
         benchmark.extra_info["peak_mb"] = peak / 1e6
         result = benchmark.pedantic(finished, rounds=rounds) if rounds else benchmark(finished)
