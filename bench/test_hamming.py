@@ -87,34 +87,30 @@ def test_search(measure, case, name):
     assert np.array_equal(found[0], indexes["advfast"].search(queries, k)[0])
 
 
-def best_seconds(work, budget=0.1):
-    """The fastest of the runs that fit the budget. The first also outlasts the other library's
-    spinning threads."""
-    times = []
-    while sum(times) < budget:
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return min(times)
+def best_seconds(index, queries, k, budget=0.06):
+    """The fastest run within a budget that outlasts the other library's spinning threads."""
+    best, end = float("inf"), time.perf_counter() + budget
+    while (start := time.perf_counter()) < end or best == float("inf"):
+        index.search(queries, k)
+        best = min(best, time.perf_counter() - start)
+    return best
 
 
-def test_search_grid(capsys):
+@pytest.mark.parametrize("size", [1000, 100_000])
+def test_search_grid(capsys, size):
     """Speed-up over the faster faiss mode, for each length, number of queries and k."""
-    size, ks, ratios = 100_000, (1, 100, 5000), []
+    ks, ratios = (1, 100, min(size, 5000)), []
     lines = [f"\n{size:,} codes\n{'bits':>5}{'queries':>9}" + "".join(f"{f'k={k}':>9}" for k in ks)]
     for bits, count in itertools.product((16, 32, 64, 128, 256, 512), (1, 10, 100, 10_000)):
-        ours, heap, counting = searchers(uniform(size, bits, 1)).values()
+        ours, *modes = searchers(uniform(size, bits, 1)).values()
         queries = uniform(count, bits, 0)
         for k in ks:
-            mine, theirs = best_seconds(functools.partial(ours.search, queries, k)), heap
+            mine = best_seconds(ours, queries, k)
+            peers = modes
             if count > 100:  # a sample shows which mode is faster; the other takes minutes
-                theirs = min(
-                    (heap, counting),
-                    key=lambda index: best_seconds(lambda: index.search(queries[:128], k)),  # noqa: B023
-                )
-            modes = (theirs,) if count > 100 else (heap, counting)
-            peer = min(best_seconds(functools.partial(mode.search, queries, k)) for mode in modes)
-            ratios.append(peer / mine)
+                sampled = [best_seconds(mode, queries[:128], k) for mode in modes]
+                peers = [modes[np.argmin(sampled)]]
+            ratios.append(min(best_seconds(peer, queries, k) for peer in peers) / mine)
         lines.append(f"{bits:5}{count:9}" + "".join(f"{r:8.1f}x" for r in ratios[-len(ks) :]))
     with capsys.disabled():
         print(*lines, sep="\n")

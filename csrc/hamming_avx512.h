@@ -49,10 +49,10 @@ struct ByteKeys {
     for_each_vector([&](__m512i keys, uint64_t valid) {
       const uint64_t near = _mm512_cmplt_epu8_mask(keys, bound) & valid;
       const int64_t count = std::popcount(near);
-      _mm512_storeu_si512(bytes + kept, _mm512_maskz_compress_epi8(near, keys));
+      _mm512_storeu_si512(bytes + kept, compress_bytes(near, keys));
       kept += count;
       if (!rest) return;
-      _mm512_storeu_si512(rest->bytes + moved, _mm512_maskz_compress_epi8(~near, keys));
+      _mm512_storeu_si512(rest->bytes + moved, compress_bytes(~near, keys));
       moved += 64 - count;
     });
     if (rest) rest->size = size - kept;
@@ -129,7 +129,7 @@ inline void rank_by_splits(ByteKeys& all, int end, Cursor* cursors, Hits& out) {
       const uint64_t relevant = _mm512_test_epi8_mask(keys, _mm512_set1_epi8(1)) & valid;
       for (int shift = 0; shift < 64; shift += kLanes, ranks += kLanes) {
         const uint32_t mask = relevant >> shift & 0xffff;
-        _mm512_storeu_si512(out.rank + size, _mm512_maskz_compress_epi32(mask, __m512i(ranks)));
+        _mm512_storeu_si512(out.rank + size, compress(mask, Vec(ranks)));
         size += std::popcount(mask);
       }
     });

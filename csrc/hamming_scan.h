@@ -52,6 +52,14 @@ constexpr auto higher = [](auto a, auto b) { return a > b ? a : b; };
 #ifdef ADVFAST_HAMMING_AVX512
 constexpr Vec kLaneNumbers = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
+// The chosen lanes first. The zeroing form would wait for its destination's last value on Zen.
+inline __m512i compress(uint16_t lanes, Vec x) {
+  return _mm512_mask_compress_epi32(__m512i(x), lanes, __m512i(x));
+}
+inline __m512i compress_bytes(uint64_t lanes, __m512i x) {
+  return _mm512_mask_compress_epi8(x, lanes, x);
+}
+
 // Undoes the way that a pack instruction interleaves its two sources.
 inline __m512i in_order(__m512i packed) {
   return _mm512_maskz_permutexvar_epi64(0xff, _mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), packed);
@@ -190,15 +198,17 @@ inline int64_t tile_count(const Pairs& pairs, int64_t tile) { return (pairs.size
 
 // Calls body(first, last, parts) on ranges of queries. Many queries are split over the threads.
 // With few, the body is to split the database into `parts`, through for_each_tile.
+// `cost` is a query's rough time, in words scanned.
 template <class Body>
-void split_queries(const Pairs& pairs, int64_t tile, int64_t threads, const Body& body) {
-  constexpr int64_t kWordsPerThread = 1 << 17;  // less is done before another thread starts
-  const int64_t work = pairs.query_count * pairs.size * pairs.words;
-  threads = std::clamp<int64_t>(work / kWordsPerThread, 1, threads);
-  if (pairs.query_count < 4 * threads && tile_count(pairs, tile) >= threads)
-    body(int64_t{0}, pairs.query_count, threads);
+void split_queries(const Pairs& pairs, int64_t tile, int64_t cost, int64_t threads,
+                   const Body& body) {
+  constexpr int64_t kCostPerThread = 1 << 17;  // less is done before another thread starts
+  threads = std::clamp<int64_t>(pairs.query_count * cost / kCostPerThread, 1, threads);
+  const int64_t tiles = tile_count(pairs, tile), queries = pairs.query_count;
+  if (queries < 4 * threads && tiles > queries)
+    body(int64_t{0}, queries, std::min(threads, tiles));
   else
-    parallel_for(pairs.query_count, threads,
+    parallel_for(queries, threads,
                  [&](int64_t first, int64_t last) { body(first, last, int64_t{1}); });
 }
 

@@ -13,7 +13,35 @@ namespace {
 constexpr int64_t kScanTileWords = 1 << 13;  // 32 kB, the L1 cache
 constexpr int64_t kScanGroup = 32;           // queries that share one read of the database
 
-// One query's output. Ranks past its end land in a spare slot, which is cheaper than a branch.
+// Items with their distances, in index order. A store may run a vector past `size`.
+struct Found {
+  int32_t *ids, *distances;
+  int64_t size = 0;
+
+  // Adds the items of a step that `mask` picks.
+  ADVFAST_INLINE void append(int64_t first, const Step& step, uint64_t mask) {
+    int64_t end = size;
+#ifdef ADVFAST_HAMMING_AVX512
+    Vec items = kLaneNumbers + int32_t(first);
+    for (int v = 0; v < kStepVecs; ++v, items += kLanes) {
+      const uint16_t lanes = mask >> v * kLanes;
+      _mm512_storeu_si512(ids + end, compress(lanes, items));
+      _mm512_storeu_si512(distances + end, compress(lanes, step[v]));
+      end += std::popcount(lanes);
+    }
+#else
+    int32_t lanes[kStep];
+    for (int v = 0; v < kStepVecs; ++v) std::memcpy(lanes + v * kLanes, &step[v], sizeof(Vec));
+    for (; mask; mask &= mask - 1, ++end) {
+      ids[end] = first + std::countr_zero(mask);
+      distances[end] = lanes[std::countr_zero(mask)];
+    }
+#endif
+    size = end;
+  }
+};
+
+// One query's output.
 class Ranking {
  public:
   Ranking(const Rankings& all, int64_t query)
@@ -21,9 +49,12 @@ class Ranking {
         ids_(all.ids + all.offsets[query]),
         distances_(all.distances + all.offsets[query]) {}
 
-  void put(Cursor cursor, int64_t id) {
-    int64_t* const slots[] = {&spare_, ids_ + std::min<int64_t>(cursor.rank(), size) - 1};
-    *slots[cursor.rank() <= size] = id;
+  void place(Found found, Cursor* cursors) const {
+    walk(
+        0, found.size, cursors, [&](int64_t item) { return 2 * uint32_t(found.distances[item]); },
+        [&, ids = ids_, size = size](int64_t item, uint32_t, Cursor cursor) {
+          if (cursor.rank() <= size) ids[cursor.rank() - 1] = found.ids[item];
+        });
   }
 
   // The distances are runs, so they follow from the cursors before any item is placed.
@@ -39,25 +70,23 @@ class Ranking {
  private:
   int64_t* ids_;
   int32_t* distances_;
-  int64_t spare_;
 };
 
 // The items of one part of the database that may be among a query's nearest k, in index order.
 // Fewer than k counted items are nearer than `limit_`, and only such items are still of use.
 class alignas(64) Candidates {
  public:
-  Candidates(int64_t largest_k, int bits)
-      : room_(3 * largest_k + 256),
-        capacity_(room_ + batch(largest_k) + 2 * kStep),
-        store_(new int32_t[2 * capacity_ + bits + 2]),
-        ids_(store_.get()),
-        distances_(ids_ + capacity_),
-        counts_(distances_ + capacity_) {}
+  Candidates(int64_t largest_k, int bits) : room_(3 * largest_k + 256) {
+    const int64_t capacity = room_ + batch(largest_k) + 2 * kStep;
+    store_.reset(new int32_t[2 * capacity + bits + 2]);
+    found_ = {store_.get(), store_.get() + capacity};
+    counts_ = store_.get() + 2 * capacity;
+  }
 
   void reset(int64_t k, int radius) {
     k_ = k;
     limit_ = k > 0 ? radius + 1 : 0;
-    size_ = counted_ = nearer_ = 0;
+    found_.size = counted_ = nearer_ = 0;
     std::fill_n(counts_, radius + 2, 0);
   }
 
@@ -68,8 +97,8 @@ class alignas(64) Candidates {
     scan(pairs, query, begin, end, [&](int64_t first, const Step& step) {
       const Vec best = lower(lower(step[0], step[1]), lower(step[2], step[3]));
       if (__builtin_expect(!lanes_below(best, limit), 1)) return;
-      append(first, step, step_below(step, limit, end - first));
-      if (size_ - counted_ < batch(k_)) return;
+      found_.append(first, step, step_below(step, limit, end - first));
+      if (found_.size - counted_ < batch(k_)) return;
       tighten();
       limit = limit_;
     });
@@ -77,66 +106,37 @@ class alignas(64) Candidates {
 
   // Counts the new items and lowers the limit to match.
   __attribute__((noinline)) void tighten() {
-    for (int64_t item = counted_; item < size_; ++item) ++counts_[distances_[item]];
-    nearer_ += size_ - counted_;
+    for (int64_t item = counted_; item < found_.size; ++item) ++counts_[found_.distances[item]];
+    nearer_ += found_.size - counted_;
     while (nearer_ >= k_ && limit_ > 0) nearer_ -= counts_[--limit_];
-    if (size_ > room_) drop_beaten();
-    counted_ = size_;
+    if (found_.size > room_) drop_beaten();
+    counted_ = found_.size;
   }
 
   // Leaves at most k items.
-  void drop_beaten() {
+  Found drop_beaten() {
+    const auto [ids, distances, size] = found_;
     const int32_t limit = limit_;
-    int64_t kept = 0, item = 0;
-    const auto keep_if = [&](bool keep) {
-      ids_[kept] = ids_[item];
-      distances_[kept] = distances_[item];
-      kept += keep;
-    };
-    for (int64_t ties = k_ - nearer_; item < size_ && ties > 0; ++item) {
-      ties -= distances_[item] == limit;
-      keep_if(distances_[item] <= limit);
+    int64_t kept = 0;
+    for (int64_t item = 0, ties = k_ - nearer_; item < size; ++item) {
+      const int32_t distance = distances[kept] = distances[item];
+      ids[kept] = ids[item];
+      ties -= distance == limit;
+      kept += distance < limit + (ties >= 0);
     }
-    for (; item < size_; ++item) keep_if(distances_[item] < limit);
-    size_ = kept;
+    found_.size = kept;
+    return found_;
   }
 
   int32_t count(int distance) const { return counts_[distance]; }
 
-  void place(Cursor* cursors, Ranking& ranking) const {
-    walk(
-        0, size_, cursors, [&](int64_t item) { return 2 * distances_[item]; },
-        [&](int64_t item, uint32_t, Cursor cursor) { ranking.put(cursor, ids_[item]); });
-  }
-
  private:
   static int64_t batch(int64_t k) { return k / 8 + 1; }
 
-  void append(int64_t first, const Step& step, uint64_t mask) {
-    int64_t size = size_;
-#ifdef ADVFAST_HAMMING_AVX512
-    Vec ids = kLaneNumbers + int32_t(first);
-    for (int v = 0; v < kStepVecs; ++v, ids += kLanes) {
-      const uint16_t lanes = mask >> v * kLanes;
-      _mm512_storeu_si512(ids_ + size, _mm512_maskz_compress_epi32(lanes, __m512i(ids)));
-      _mm512_storeu_si512(distances_ + size, _mm512_maskz_compress_epi32(lanes, __m512i(step[v])));
-      size += std::popcount(lanes);
-    }
-#else
-    int32_t distances[kStep];
-    for (int v = 0; v < kStepVecs; ++v) std::memcpy(distances + v * kLanes, &step[v], sizeof(Vec));
-    for (; mask; mask &= mask - 1, ++size) {
-      ids_[size] = first + std::countr_zero(mask);
-      distances_[size] = distances[std::countr_zero(mask)];
-    }
-#endif
-    size_ = size;
-  }
-
-  int64_t room_, capacity_;
+  int64_t room_, k_ = 0, counted_ = 0, nearer_ = 0;
   std::unique_ptr<int32_t[]> store_;
-  int32_t *ids_, *distances_, *counts_;
-  int64_t k_ = 0, size_ = 0, counted_ = 0, nearer_ = 0;
+  Found found_;
+  int32_t* counts_;
   int32_t limit_ = 0;
 };
 
@@ -150,10 +150,7 @@ void merge(Candidates* found, int64_t parts, int radius, Cursor* cursors, Rankin
     for (int64_t part = 0; part < parts; ++part) cursor.advance(found[part].count(distance), 0);
   }
   ranking.fill_distances(cursors, radius);
-  for (int64_t part = 0; part < parts; ++part) {
-    found[part].drop_beaten();
-    found[part].place(cursors, ranking);
-  }
+  for (int64_t part = 0; part < parts; ++part) ranking.place(found[part].drop_beaten(), cursors);
 }
 
 // One vector pass against a falling limit.
@@ -161,7 +158,8 @@ void nearest_few(const Pairs& pairs, int radius, int64_t largest_k, const Rankin
                  int64_t threads) {
   const int64_t tile = tile_size(pairs, kScanTileWords);
   const int64_t group = std::clamp<int64_t>((1 << 16) / largest_k, 1, kScanGroup);
-  split_queries(pairs, tile, threads, [&](int64_t from, int64_t to, int64_t parts) {
+  const int64_t cost = pairs.size * pairs.words + 4096 + 128 * largest_k;
+  split_queries(pairs, tile, cost, threads, [&](int64_t from, int64_t to, int64_t parts) {
     std::vector<Cursor> cursors(radius + 1);
     std::vector<Candidates> found;
     for (int64_t slot = 0; slot < std::min(group, to - from) * parts; ++slot)
@@ -181,22 +179,31 @@ void nearest_few(const Pairs& pairs, int radius, int64_t largest_k, const Rankin
   });
 }
 
+// Places the items of a tile whose distance still has room in the ranking.
+__attribute__((flatten)) void place_tile(const Pairs& pairs, int64_t query, int64_t begin,
+                                         int64_t end, Cursor* cursors, Ranking ranking) {
+  const auto has_room = [&](Cursor cursor) { return cursor.rank() < ranking.size; };
+  const int limit = std::partition_point(cursors, cursors + pairs.bits + 1, has_room) - cursors;
+  if (limit == 0) return;
+  int32_t ids[kMaxTile + kStep], distances[kMaxTile + kStep];
+  Found found{ids, distances};
+  scan(pairs, query, begin, end, [&](int64_t first, const Step& step) {
+    found.append(first, step, step_below(step, limit, end - first));
+  });
+  ranking.place(found, cursors);
+}
+
 // Two passes, with no memory that grows with k.
 void nearest_many(const Pairs& pairs, const Rankings& out, int64_t threads) {
   for_each_census(pairs, threads, [&](Census& census, int64_t first, int64_t last, int64_t parts) {
+    // One query at a time: its scattered writes need the cache more than the codes do.
     for (int64_t query = first; query < last; ++query) {
-      if (Ranking(out, query).size == 0) continue;
+      const Ranking ranking(out, query);
       census.start_cursors(query);
-      Ranking(out, query).fill_distances(census.cursors(query, 0), pairs.bits);
-      // One query at a time: its scattered writes need the cache more than the codes do.
+      ranking.fill_distances(census.cursors(query, 0), pairs.bits);
       for_each_tile(pairs, key_tile_size(pairs), query, query + 1, parts,
                     [&](int64_t part, int64_t, int64_t begin, int64_t end) {
-                      const Tile tile(pairs, query, begin, end);
-                      Ranking ranking(out, query);
-                      walk(
-                          begin, end, census.cursors(query, part),
-                          [&](int64_t item) { return tile.key(item - begin); },
-                          [&](int64_t item, uint32_t, Cursor at) { ranking.put(at, item); });
+                      place_tile(pairs, query, begin, end, census.cursors(query, part), ranking);
                     });
     }
   });
@@ -206,7 +213,8 @@ void nearest_many(const Pairs& pairs, const Rankings& out, int64_t threads) {
 template <class Body>
 void for_each_pair(const Pairs& pairs, int64_t threads, const Body& body) {
   const int64_t tile = tile_size(pairs, kScanTileWords);
-  split_queries(pairs, tile, threads, [&](int64_t from, int64_t to, int64_t parts) {
+  const int64_t cost = pairs.size * (pairs.words + 1);
+  split_queries(pairs, tile, cost, threads, [&](int64_t from, int64_t to, int64_t parts) {
     for (int64_t first = from; first < to; first += kScanGroup)
       for_each_tile(pairs, tile, first, std::min(to, first + kScanGroup), parts, body);
   });

@@ -33,8 +33,6 @@ class Tile {
       fill<false>(pairs, query, begin, end, pairs.label_words);
   }
 
-  uint32_t key(int64_t item) const { return static_cast<uint16_t>(keys_[item]); }
-
   // Adds to counts[key].
   void count(int32_t* counts) const {
     const int distances = farthest_ - nearest_ + 1;
@@ -88,6 +86,8 @@ class Tile {
   }
 
  private:
+  uint32_t key(int64_t item) const { return static_cast<uint16_t>(keys_[item]); }
+
   template <bool kClassIds, class Words>
   __attribute__((flatten, noinline)) void fill(const Pairs& pairs, int64_t query, int64_t begin,
                                                int64_t end, Words words) {
@@ -176,7 +176,8 @@ class Census {
 // Calls body(census, first, last, parts) on each group of queries, once it has been counted.
 template <class Body>
 void for_each_census(const Pairs& pairs, int64_t threads, const Body& body) {
-  split_queries(pairs, key_tile_size(pairs), threads, [&](int64_t from, int64_t to, int64_t parts) {
+  const int64_t cost = pairs.size * (pairs.words + 8);
+  split_queries(pairs, key_tile_size(pairs), cost, threads, [&](int64_t from, int64_t to, int64_t parts) {
     Census census(pairs, parts);
     for (int64_t first = from; first < to; first += Census::kGroup) {
       const int64_t last = std::min(to, first + Census::kGroup);

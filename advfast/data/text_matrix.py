@@ -12,7 +12,7 @@ MAX_BYTES = 1_000_000_000
 
 _SPELLINGS = {"−": "-", "true": "1", "false": "0", '"': ""}
 _PADDING = " \t\r,;|"
-_STARTS_WITH_NUMBER = re.compile(r"\s*[-+]?(\.?\d[\d.]*(e[-+]?\d+)?|nan|inf)([\s,;|]|$)")
+_NUMBER = re.compile(r"[-+]?(\.?\d[\d.]*(e[-+]?\d+)?|nan|inf)")
 
 
 def read_text_matrix(path: Path, *, bit_strings: bool = False) -> np.ndarray:
@@ -34,9 +34,9 @@ def read_text_matrix(path: Path, *, bit_strings: bool = False) -> np.ndarray:
     lines = [line.partition("#")[0].rstrip(_PADDING) for line in text.split("\n")]
     del text
 
-    start = next((n for n, line in enumerate(lines) if _STARTS_WITH_NUMBER.match(line)), None)
+    start = next((n for n, line in enumerate(lines) if _is_data(line)), None)
     if start is None:
-        raise InputError(f"{path} has no row that starts with a number")
+        raise InputError(f"{path} has no row of numbers")
     first = lines[start].strip()
     separator = next((mark for mark in ";|\t," if mark in first), None)
     spread = bit_strings and re.fullmatch("[01]{2,}", first)
@@ -62,6 +62,15 @@ def read_text_matrix(path: Path, *, bit_strings: bool = False) -> np.ndarray:
         matrix = matrix[:, 1:]
     fits = matrix.min() >= 0 and matrix.max() <= 255 and (matrix == matrix.round()).all()
     return matrix.astype(np.uint8) if fits else matrix
+
+
+def _is_data(line: str) -> bool:
+    """Whether a line is mostly numbers, other than the column numbers of a header."""
+    cells = re.split(r"[\s,;|]+", line.strip())
+    numeric = [bool(_NUMBER.fullmatch(cell)) for cell in cells]
+    if not numeric[0] and cells[1:] == [str(n) for n in range(len(cells) - 1)]:
+        return False
+    return 2 * sum(numeric) > len(cells)
 
 
 def _counts_up(values: np.ndarray) -> bool:

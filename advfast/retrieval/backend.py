@@ -68,7 +68,10 @@ class Host:
         words = -(-width // 32)
         # Whole words let one flat call pack every row, several times faster than by axis.
         bits = (np.zeros if width % 32 else np.empty)((rows, 32 * words), bool)
-        np.greater(values, threshold, out=bits[:, :width])
+        if values.dtype == bool and not threshold:
+            bits[:, :width] = values  # a comparison would widen them first
+        else:
+            np.greater(values, threshold, out=bits[:, :width])
         return np.packbits(bits, bitorder="little").view(np.int32).reshape(rows, words)
 
     def batches(self, database: Database, count: int) -> Iterator[slice]:
@@ -100,6 +103,12 @@ class Host:
         """Fill `offsets[q]:offsets[q + 1]` of both outputs with query q's nearest items."""
         pairs = _pairs(database, codes)
         extension.hamming_nearest(*pairs, radius, offsets, distances, ids, _threads())
+
+    def search_few(self, database: Database, queries: Any, k: int) -> tuple[Array, Array] | None:
+        """A search in one native call, if `queries` are a few packed rows in a NumPy array."""
+        return extension.hamming_search_few(
+            database.codes, database.size, database.bits, queries, k, _threads()
+        )
 
     def count(self, database: Database, queries: Queries) -> np.ndarray:
         """(queries, bits + 1, 2): the irrelevant and the relevant items at each distance."""

@@ -8,7 +8,7 @@ import numpy as np
 from advfast.errors import InputError
 from advfast.retrieval import packing
 from advfast.retrieval.arrays import Array, in_kind, is_tensor, to_numpy, whole_number
-from advfast.retrieval.backend import BLOCK, Database, Queries, backend_of
+from advfast.retrieval.backend import BLOCK, HOST, Database, Queries, backend_of
 from advfast.retrieval.precision import (
     Convention,
     ConventionName,
@@ -81,7 +81,11 @@ class HammingIndex:
 
     def search(self, queries: Array, k: int, *, packed: bool | None = None) -> tuple[Array, Array]:
         """The int32 distances and int64 ids of the nearest items, each (Q, min(k, N))."""
-        k = min(whole_number(k, "k", 1), len(self))
+        k = min(whole_number(k, "k", 1), self._database.size)
+        if (self._packed if packed is None else packed) and self._backend is HOST:
+            found = HOST.search_few(self._database, queries, k)
+            if found is not None:
+                return found
         distances, ids = self._top(self._query_codes(queries, packed), k)
         return in_kind(distances, queries), in_kind(ids, queries)
 

@@ -5,6 +5,7 @@
 #include <pybind11/pybind11.h>
 
 #include <algorithm>
+#include <cstring>
 #include <initializer_list>
 #include <limits>
 #include <stdexcept>
@@ -45,11 +46,16 @@ const uint32_t* words(const py::array& array, std::initializer_list<int64_t> sha
   return reinterpret_cast<const uint32_t*>(input<int32_t>(array, shape));
 }
 
-Pairs make_pairs(const py::array& codes, int64_t size, int bits, const py::array& queries) {
+Pairs without_queries(const py::array& codes, int64_t size, int bits, int64_t query_count) {
   require(size > 0 && size <= std::numeric_limits<int32_t>::max() - kBlock, "size out of range");
   require(bits > 0 && bits <= kMaxBits, "bits out of range");
-  Pairs pairs{.size = size, .query_count = queries.shape(0), .bits = bits, .words = (bits + 31) / 32};
+  Pairs pairs{.size = size, .query_count = query_count, .bits = bits, .words = (bits + 31) / 32};
   pairs.codes = words(codes, {(size - 1) / kBlock + 1, pairs.words, kBlock});
+  return pairs;
+}
+
+Pairs make_pairs(const py::array& codes, int64_t size, int bits, const py::array& queries) {
+  Pairs pairs = without_queries(codes, size, bits, queries.shape(0));
   pairs.queries = words(queries, {pairs.query_count, pairs.words});
   return pairs;
 }
@@ -74,6 +80,32 @@ void run(Kernel kernel, int64_t threads, const Arguments&... arguments) {
 #endif
   py::gil_scoped_release release;
   kernel(arguments..., threads);
+}
+
+// A whole search for a few packed queries, where Python's steps would outweigh the kernel.
+// Returns None for any other queries, which the general path then converts or refuses.
+py::object search_few(const py::array& codes, int64_t size, int bits, py::handle given, int64_t k,
+                      int64_t threads) {
+  constexpr int64_t kFew = 16;
+  if (!py::isinstance<py::array_t<uint8_t, py::array::c_style>>(given)) return py::none();
+  const auto bytes = py::reinterpret_borrow<py::array>(given);
+  if (bytes.ndim() != 2 || bytes.shape(0) > kFew || 8 * bytes.shape(1) != bits) return py::none();
+  require(k > 0 && k <= size, "k out of range");
+
+  Pairs pairs = without_queries(codes, size, bits, bytes.shape(0));
+  uint32_t queries[kFew * kMaxBits / 32];
+  int64_t offsets[kFew + 1] = {};
+  for (int64_t query = 0; query < pairs.query_count; ++query) {
+    queries[(query + 1) * pairs.words - 1] = 0;
+    std::memcpy(queries + query * pairs.words, bytes.data(query), bits / 8);
+    offsets[query + 1] = (query + 1) * k;
+  }
+  pairs.queries = queries;
+  py::array_t<int32_t> distances({pairs.query_count, k});
+  py::array_t<int64_t> ids({pairs.query_count, k});
+  run(ADVFAST_DISPATCH(nearest), threads, pairs, bits,
+      Rankings{offsets, distances.mutable_data(), ids.mutable_data()});
+  return py::make_tuple(distances, ids);
 }
 
 void run_on_host(const Launch& launch, uintptr_t) {
@@ -131,6 +163,7 @@ void bind_hamming(py::module_& module) {
                    output<double>(out, {pairs.query_count, 3}));
              });
 
+  module.def("hamming_search_few", &search_few);
   bind_launch(module, &run_on_host);
 }
 

@@ -10,7 +10,7 @@ SPELLINGS = {
     "windows": "\ufeff1,-0.5,0\r\n-1,2,1\r\n0.25,1,-1\r\n",
     "decimal commas": "1;-0,5;0;\n;;;\n−1;2;1;\n0,25;1;-1;\n",
     "tabs": "1\t-0,5\tFALSE\n-1\t2\tTrue\n\n0,25\t1\t-1\t\n",
-    "title": 'Codes of run 3\n\nb0,b1,b2\n"1", "-0.5", 0\n-1, 2, 1 # second\n0.25, 1, -1\n',
+    "title": '2024 codes\n\nb0,b1,b2\n"1", "-0.5", 0\n-1, 2, 1 # second\n0.25, 1, -1\n',
     "pandas": ",0,1,2\n0,1,-0.5,0\n1,-1,2,1\n2,0.25,1,-1\n",
     "pandas without an index": "0,1,2\n1,-0.5,0\n-1,2,1\n0.25,1,-1\n",
 }
@@ -39,10 +39,11 @@ def test_class_ids_that_count_up_are_kept(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "no row that starts with a number"),
+        ("", "no row of numbers"),
         ("title\n\n1,0\n1,x\n1,1\n", "line 4: .*'x'"),
         ("1,0\n\n1,0,1\n1,1\n", "line 3: .* from 2 to 3"),
         ("1,,0\n", "line 1: "),
+        ("a,b,c\nNA,1,0\n1,1,0\n", "line 2: .*'na'"),
         ("1\t\t0\n1\t\t1\n", "line 1: "),
         ("1 0\n".encode("utf-16"), "not UTF-8"),
     ],

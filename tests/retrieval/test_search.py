@@ -90,6 +90,19 @@ def test_bytes_and_distances_are_faiss(bits):
     assert_array_equal(ours.radius_search(packed[:20], bits // 2 - 1)[0], offsets)
 
 
+@pytest.mark.parametrize("bits", [8, 24, 45, 72, 4096])
+@pytest.mark.parametrize("count", [0, 1, 16, 17])
+def test_packed_queries_in_any_number_and_layout(bits, count):
+    queries, database, *_ = oracle.problem(bits, 17, 200, bits)
+    index = HammingIndex(pack_codes(database), packed=True, bits=bits)
+    packed = pack_codes(queries)[:count]
+    for form in (np.asarray, np.asfortranarray, torch.tensor):
+        found = index.search(form(packed), 9)
+        for part, expected in zip(found, oracle.ranking(queries, database), strict=True):
+            assert type(part) is type(form(packed))
+            assert_array_equal(part, expected[:count, :9])
+
+
 def test_no_queries_find_nothing(put):
     index, none = HammingIndex(put(np.ones((5, 8)))), put(np.ones((0, 8)))
     assert [tuple(part.shape) for part in index.search(none, 3)] == [(0, 3), (0, 3)]
