@@ -69,10 +69,11 @@ void count_by_planes(const int16_t* keys, int size, int nearest, int span, int32
   const int vectors = (size + 511) / 512;
   for (int block = 0; block < 8 * vectors; ++block) {
     __m512i bytes = _mm512_set1_epi8(-1);  // a key that is not counted
+    const int16_t* source = keys + 64 * block;
     if (const int left = size - 64 * block; left >= 64)
-      bytes = to_bytes(keys + 64 * block, nearest);
+      bytes = to_bytes(source, nearest);
     else if (left > 0)
-      bytes = _mm512_mask_mov_epi8(bytes, _bzhi_u64(-1, left), to_bytes(keys + 64 * block, nearest));
+      bytes = _mm512_mask_mov_epi8(bytes, _bzhi_u64(-1, left), to_bytes(source, nearest));
     for (int bit = 0; bit < kPlanes; ++bit)
       planes[bit][block] = _mm512_test_epi8_mask(bytes, _mm512_set1_epi8(1 << bit));
   }
@@ -90,7 +91,8 @@ void count_by_planes(const int16_t* keys, int size, int nearest, int span, int32
     }
     // Four 16-bit sums share a lane, so that one reduction serves them all.
     for (int at = 0; at < 8; at += 4) {
-      const Words sums = found[at] | found[at + 1] << 16 | found[at + 2] << 32 | found[at + 3] << 48;
+      const Words sums =
+          found[at] | found[at + 1] << 16 | found[at + 2] << 32 | found[at + 3] << 48;
       uint64_t sum = 0;
       for (int lane = 0; lane < 8; ++lane) sum += sums[lane];
       for (int key = first + at; key < std::min(span, first + at + 4); ++key, sum >>= 16)

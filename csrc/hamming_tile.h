@@ -176,8 +176,8 @@ class Census {
 // Calls body(census, first, last, parts) on each group of queries, once it has been counted.
 template <class Body>
 void for_each_census(const Pairs& pairs, int64_t threads, const Body& body) {
-  const int64_t cost = pairs.size * (pairs.words + 8);
-  split_queries(pairs, key_tile_size(pairs), cost, threads, [&](int64_t from, int64_t to, int64_t parts) {
+  const int64_t cost = pairs.size * (pairs.words + 8), tile = key_tile_size(pairs);
+  split_queries(pairs, tile, cost, threads, [&](int64_t from, int64_t to, int64_t parts) {
     Census census(pairs, parts);
     for (int64_t first = from; first < to; first += Census::kGroup) {
       const int64_t last = std::min(to, first + Census::kGroup);

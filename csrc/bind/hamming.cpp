@@ -120,7 +120,8 @@ void bind_hamming(py::module_& module) {
   module.def("hamming_distances", [](Array codes, int64_t size, int bits, Array queries,
                                      py::array out, int64_t threads) {
     const Pairs pairs = make_pairs(codes, size, bits, queries);
-    run(ADVFAST_DISPATCH(distances), threads, pairs, output<int32_t>(out, {pairs.query_count, size}));
+    run(ADVFAST_DISPATCH(distances), threads, pairs,
+        output<int32_t>(out, {pairs.query_count, size}));
   });
 
   module.def("hamming_count_within", [](Array codes, int64_t size, int bits, Array queries,
@@ -136,7 +137,8 @@ void bind_hamming(py::module_& module) {
                                    int64_t threads) {
     const Pairs pairs = make_pairs(codes, size, bits, queries);
     const Rankings out{input<int64_t>(offsets, {pairs.query_count + 1}),
-                       output<int32_t>(distances, {ids.size()}), output<int64_t>(ids, {ids.size()})};
+                       output<int32_t>(distances, {ids.size()}),
+                       output<int64_t>(ids, {ids.size()})};
     require(radius >= 0 && radius <= bits, "radius out of range");
     require(out.offsets[0] >= 0 && out.offsets[pairs.query_count] <= ids.size() &&
                 std::is_sorted(out.offsets, out.offsets + offsets.size()),
