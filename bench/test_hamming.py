@@ -88,12 +88,15 @@ def test_search(measure, case, name):
 
 
 def best_seconds(index, queries, k, budget=0.06):
-    """The fastest run within a budget that outlasts the other library's spinning threads."""
-    best, end = float("inf"), time.perf_counter() + budget
-    while (start := time.perf_counter()) < end or best == float("inf"):
+    """The fastest run within a budget that outlasts the other library's spinning threads.
+
+    There are at least two, since the first to need a large output pays for fresh memory.
+    """
+    times, end = [], time.perf_counter() + budget
+    while (start := time.perf_counter()) < end or len(times) < 2:
         index.search(queries, k)
-        best = min(best, time.perf_counter() - start)
-    return best
+        times.append(time.perf_counter() - start)
+    return min(times)
 
 
 @pytest.mark.parametrize("size", [1000, 100_000])
