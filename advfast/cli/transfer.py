@@ -28,6 +28,7 @@ def train(
     views: Annotated[str | None, option("sic (three views) or none.")] = None,
     strength: Annotated[float | None, option("Of the colour jitter; 1 is TTP's.")] = None,
     crop: Annotated[float | None, option("Least area that the appearance view keeps.")] = None,
+    fade: Annotated[float | None, option("Contrast of the images as training starts.")] = None,
     generator: Annotated[str | None, option("unet or resnet.")] = None,
     width: Annotated[int | None, option("Channels in the generator's first layer.")] = None,
     batch_size: o.BatchSize = None,
@@ -38,7 +39,7 @@ def train(
     """Train a generator against a surrogate. Unset options come from the recipe."""
     changes = given(
         eps=None if eps is None else fraction(eps), loss=loss, views=views, strength=strength,
-        crop=crop, generator=generator, width=width, batch_size=batch_size, lr=lr,
+        crop=crop, fade=fade, generator=generator, width=width, batch_size=batch_size, lr=lr,
     )  # fmt: skip
     from advfast import transfer
 

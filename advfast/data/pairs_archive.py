@@ -17,6 +17,7 @@ from advfast.data.pairs_images import ImageFiles, Pixels, images_from_array, is_
 from advfast.data.pairs_labels import labels_from_array, labels_from_text
 from advfast.data.pairs_source import Source, blame_row, read_lines
 from advfast.data.pairs_split import named_split
+from advfast.data.npy import numpy_errors
 from advfast.errors import InputError
 
 # Of the names that a role has, the first one present is read.
@@ -92,31 +93,19 @@ def _variables(path: Path) -> list[_Variable]:
         return [_Variable(path, path.stem, lambda: np.array(read_lines(path), object))]
     if suffix == ".npy":
         return [_Variable(path, path.stem, partial(_read_npy, path))]
-    with _numpy_errors(path), zipfile.ZipFile(path) as archive:
+    with numpy_errors(path), zipfile.ZipFile(path) as archive:
         members = [Path(name) for name in archive.namelist() if name.endswith(".npy")]
     return [_Variable(path, member.stem, partial(_read_npz, path, member)) for member in members]
 
 
-@contextmanager
-def _numpy_errors(where: object) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(
-            f"{where} is not plain numbers or strings saved by NumPy: {error}"
-        ) from None
-
-
 def _read_npy(path: Path) -> np.ndarray:
-    with _numpy_errors(path):
+    with numpy_errors(path):
         return np.lib.format.open_memmap(path, "r")
 
 
 def _read_npz(path: Path, member: Path) -> np.ndarray:
     name = f"{member.stem} in {path}"
-    with _numpy_errors(name), zipfile.ZipFile(path) as archive:
+    with numpy_errors(name), zipfile.ZipFile(path) as archive:
         info = archive.getinfo(member.as_posix())
         check_size(f"{name}, as bytes,", (info.file_size,))
         with archive.open(info) as stream:

@@ -10,11 +10,9 @@ from PIL import Image
 from advfast.data.images import write_png
 
 TRAINING = (
-    "astronaut", "rocket", "camera", "coins", "immunohistochemistry", "hubble_deep_field",
-    "brick", "grass",
+    "astronaut", "coins", "immunohistochemistry", "hubble_deep_field", "retina", "brick", "grass",
 )  # fmt: skip
-# Other photos than the training ones, by their ImageNet class: tabby cat and espresso.
-EVALUATION = {"chelsea": "n02123045", "coffee": "n07920052"}
+EVALUATION = ("chelsea", "coffee", "camera", "rocket")
 
 # For generated captions: a photo's class first, and then other words about it.
 TOPICS = {
@@ -44,10 +42,10 @@ def crops(name: str, count: int, smallest: float, size: int = 224) -> list[np.nd
 
 
 def write_transfer_samples(training: Path, evaluation: Path) -> None:
-    jobs = [(training, name, 0.25) for name in TRAINING]
-    jobs += [(evaluation / wnid, name, 0.7) for name, wnid in EVALUATION.items()]
-    for folder, name, smallest in jobs:
-        for index, pixels in enumerate(crops(name, 24, smallest)):
+    jobs = [(training, name, 48 if name == "astronaut" else 16, 0.25) for name in TRAINING]
+    jobs += [(evaluation, name, 12, 0.6) for name in EVALUATION]
+    for folder, name, count, smallest in jobs:
+        for index, pixels in enumerate(crops(name, count, smallest)):
             write_png(folder / f"{name}-{index:02}.png", pixels)
 
 

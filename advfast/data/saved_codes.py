@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from advfast.data.text_matrix import read_text_matrix
+from advfast.data.npy import numpy_errors
 from advfast.errors import InputError
 
 # Query images and texts, database images and texts, query and database labels.
@@ -56,14 +57,6 @@ def read_saved_codes(paths: Sequence[Path]) -> dict[str, SavedCodes]:
 
 
 @contextmanager
-def _numpy_errors(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
-        raise InputError(f"{path} is damaged, or holds Python objects and not numbers") from None
-
-
-@contextmanager
 def _open_archive(path: Path) -> Iterator[tuple[Any, list[str]]]:
     if path.suffix.lower() == ".mat":
         from advfast.data.mat import MatFile  # SciPy and h5py are slow to import
@@ -71,7 +64,7 @@ def _open_archive(path: Path) -> Iterator[tuple[Any, list[str]]]:
         with MatFile(path) as file:
             yield file, file.names
         return
-    with _numpy_errors(path), path.open("rb") as stream:
+    with numpy_errors(path), path.open("rb") as stream:
         arrays = dict(np.lib.npyio.NpzFile(stream, allow_pickle=False))
     yield arrays, list(arrays)
 
@@ -79,7 +72,7 @@ def _open_archive(path: Path) -> Iterator[tuple[Any, list[str]]]:
 def _read_array(path: Path, bit_strings: bool) -> np.ndarray:
     suffix = path.suffix.lower()
     if suffix == ".npy":
-        with _numpy_errors(path):
+        with numpy_errors(path):
             return np.lib.format.open_memmap(path, "r")
     if suffix in (".pt", ".pth", ".pkl", ".pickle"):
         raise InputError(f"{path} is a pickle, which could run code; save the array with np.save")

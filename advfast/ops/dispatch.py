@@ -48,7 +48,7 @@ def _untraced(args: tuple[Any, ...]) -> bool:
     for arg in args:
         if type(arg) is not Tensor and isinstance(arg, Tensor):
             return False
-    return not torch._C._is_tracing()
+    return not (torch._C._is_tracing() or torch._C._are_functorch_transforms_active())
 
 
 class Kernel:
@@ -110,7 +110,8 @@ class Kernel:
         )
         methods = {"forward": staticmethod(forward), "backward": staticmethod(checked_backward)}
         function: Any = type(self.name, (torch.autograd.Function,), methods)
-        self.direct = function.apply
+        # The base class's, without a Python wrapper that only serves torch.func.
+        self.direct = super(torch.autograd.Function, function).apply
 
     def __call__(self, *args: Any) -> Tensor:
         """The first output."""

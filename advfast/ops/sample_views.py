@@ -11,7 +11,7 @@ COLUMNS = (
     "flip", "brightness", "contrast", "saturation", "hue", "grey", "turns",
     "top", "left", "height", "width",
 )  # fmt: skip
-DEFAULT_STRENGTH = 0.5
+DEFAULT_STRENGTH = 0.25
 
 
 def check_view_settings(strength: float, crop: float | None) -> None:

@@ -25,13 +25,13 @@ def transfer_demo(out: Path, minutes: float = 2.5) -> str:
     training, held_out = out / "training", out / "evaluation"
     write_transfer_samples(training, held_out)
     attack = train(
-        "cbla", data=training, target="great grey owl", surrogate=surrogate, out=out / "run",
+        "cbla", data=training, target="peacock", surrogate=surrogate, out=out / "run",
         recipe="fast", minutes=minutes,
     )  # fmt: skip
     (result,) = evaluate(attack, data=held_out, victims=[surrogate, victim])
 
     folder = ImageFolder(held_out)
-    (pixels,) = load_batches(folder.read, [[0, len(folder) - 1]], attack.size)
+    (pixels,) = load_batches(folder.read, [range(0, len(folder), 12)], attack.size)
     clean = pixels / 255
     adversarial = attack(clean)
     judge = FrozenClassifier(victim, torch.device("cpu"))
@@ -42,7 +42,7 @@ def transfer_demo(out: Path, minutes: float = 2.5) -> str:
     save_examples(out / "examples.png", clean, adversarial, before, after)
     return (
         f"{transfer_table(result)}\n\n"
-        f"The {len(folder)} images are crops of two photos that training never saw, so the"
+        f"The {len(folder)} images are crops of four photos that training never saw, so the"
         " intervals are too narrow.\n"
         f"Picture, with {judge.name}'s predictions: {out / 'examples.png'}"
     )

@@ -48,15 +48,27 @@ class Length:
 class Method(Protocol):
     optimizers: Sequence[Optimizer]
 
-    def losses(self, batch: Any) -> Iterator[tuple[str, Tensor, Optimizer]]:
-        """Yield (name, loss, optimiser). Each update is made before the next loss is asked for."""
+    def losses(self, batch: Any, done: float) -> Iterator[tuple[str, Tensor, Optimizer]]:
+        """Yield (name, loss, optimiser). Each update is made before the next loss is asked for.
+
+        `done` is the share of the training that is over.
+        """
 
     def rate(self, done: float) -> float:
-        """The factor on the learning rates when this share of the training is done."""
+        """The factor on the learning rates."""
 
 
 def cosine_decay(done: float) -> float:
     return (1 + math.cos(math.pi * done)) / 2
+
+
+def faded(images: Tensor, start: float, done: float) -> Tensor:
+    """Images whose contrast grows from `start` to full over the first 80% of the training.
+
+    On faint images a perturbation soon forms large shapes; on full ones it settles on a texture.
+    """
+    contrast = start + (1 - start) * done / 0.8
+    return images if contrast >= 1 else 0.5 + contrast * (images - 0.5)
 
 
 @contextmanager
@@ -70,10 +82,10 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
         yield
 
 
-def step(method: Method, batch: Any) -> dict[str, Tensor]:
+def step(method: Method, batch: Any, done: float = 1.0) -> dict[str, Tensor]:
     """Make the method's updates for one batch, and return its losses."""
     losses = {}
-    for name, loss, optimizer in method.losses(batch):
+    for name, loss, optimizer in method.losses(batch, done):
         optimizer.zero_grad()
         loss.backward(inputs=[p for group in optimizer.param_groups for p in group["params"]])
         optimizer.step()
@@ -101,7 +113,7 @@ def fit(
         for steps, batch in enumerate(batches, 1):
             for group, rate in zip(groups, rates, strict=True):
                 group["lr"] = rate * method.rate(done)
-            recent.append(step(method, batch))
+            recent.append(step(method, batch, done))
             seconds = time.monotonic() - start
             done = length.share(steps, steps * batch_size / samples, seconds)
             if done == 1 or seconds - reported >= _REPORT_SECONDS:

@@ -5,16 +5,17 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
-from torch.optim import Adam, Optimizer
+from torch.optim import AdamW, Optimizer
 
 from advfast.models.classifier import FrozenClassifier
 from advfast.ops import cosine_loss, sample_views, sic_views
 from advfast.training.hardware import autocast
-from advfast.training.loop import cosine_decay
+from advfast.training.loop import cosine_decay, faded
 from advfast.transfer.generator import Generator
 from advfast.transfer.recipes import Recipe
 
-PATTERN_RATE = 50  # times the network's
+# Without weight decay, tanh saturates early and the pattern stays the first texture that it found.
+_PATTERN = {"lr": 0.25, "betas": (0.0, 0.99), "weight_decay": 0.15, "eps": 1e-12}
 
 LOSSES: dict[str, Callable[[Tensor, int], Tensor]] = {
     "cosine": cosine_loss,
@@ -31,15 +32,16 @@ class Cbla:
         self.target, self.recipe = target, recipe
         groups: list[dict[str, Any]] = [
             {"params": generator.network.parameters()},
-            {"params": generator.patterns.parameters(), "lr": PATTERN_RATE * recipe.lr},
+            {"params": generator.patterns.parameters(), **_PATTERN},
         ]
-        self.optimizers: Sequence[Optimizer] = [Adam(groups, recipe.lr, recipe.betas, fused=True)]
+        self.optimizers: Sequence[Optimizer] = [AdamW(groups, recipe.lr, recipe.betas, weight_decay=0, fused=True)]
 
     def rate(self, done: float) -> float:
         return cosine_decay(done) if self.recipe.decay else 1.0
 
-    def losses(self, clean: Tensor) -> Iterator[tuple[str, Tensor, Optimizer]]:
+    def losses(self, clean: Tensor, done: float) -> Iterator[tuple[str, Tensor, Optimizer]]:
         recipe, surrogate = self.recipe, self.surrogate
+        clean = faded(clean, recipe.fade, done)
         with autocast(clean.device, surrogate.dtype):
             adversarial = self.generator(clean, recipe.eps)
         if recipe.views == "sic":

@@ -8,6 +8,9 @@ from advfast.models.generators import NETWORKS
 from advfast.ops import smooth_project
 from advfast.transfer.recipes import Recipe
 
+# Smoothing shrinks a perturbation, so it is drawn larger than the budget and then projected.
+_OVERSHOOT = 2.0
+
 
 class Generator(nn.Module):
     """A network followed by smoothing, projection and clipping.
@@ -35,5 +38,5 @@ class Generator(nn.Module):
         pattern = sum(layers[1:], layers[0])
         seen = torch.cat([2 * clean - 1, pattern.tanh().expand_as(clean)], dim=1)
         correction = self.network(seen.contiguous(memory_format=torch.channels_last))
-        candidate = clean + eps * (pattern + correction).tanh()
+        candidate = clean + _OVERSHOOT * eps * (pattern + correction).tanh()
         return smooth_project(candidate, clean, eps, smooth="delta")

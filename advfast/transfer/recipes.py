@@ -27,6 +27,7 @@ class Recipe:
     lr: float = 5e-4
     betas: tuple[float, float] = (0.5, 0.999)
     decay: bool = False
+    fade: float = 1.0  # the contrast of the training images at the start
 
     def __post_init__(self) -> None:
         check_eps(self.eps)
@@ -42,6 +43,8 @@ class Recipe:
         for name in ("eps", "width", "batch_size", "lr"):
             if not 0 < (value := getattr(self, name)) < math.inf:
                 raise InputError(f"{name} must be above 0, not {value}")
+        if not 0 <= self.fade <= 1:
+            raise InputError(f"fade must lie in [0, 1], not {self.fade}")
         if self.width > MAX_WIDTH:
             raise InputError(f"width may be at most {MAX_WIDTH}, not {self.width}")
 
@@ -57,6 +60,7 @@ RECIPES = {
         lr=2e-3,
         betas=(0.9, 0.999),
         decay=True,
+        fade=0.1,
     ),
 }
 DEFAULT_LENGTHS = {"paper": Length(epochs=15), "fast": Length(minutes=10)}

@@ -182,7 +182,7 @@ def test_pixels_stay_on_disk(tmp_path, items_first):
 def test_bad_npz_files(tmp_path):
     path = tmp_path / "a.npz"
     np.savez(path, images=FEATURES, texts=np.array(CAPTIONS, object), labels=LABELS)
-    with pytest.raises(InputError, match=r"texts in .* is not plain numbers or strings"):
+    with pytest.raises(InputError, match=r"texts in .* not plain numbers or strings"):
         load_pairs(path)
     path.write_bytes(path.read_bytes()[:200])
     with pytest.raises(InputError, match=r"a\.npz is not plain"):

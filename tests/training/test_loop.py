@@ -15,7 +15,7 @@ class Line:
         self.weight = torch.zeros((), requires_grad=True)
         self.optimizers, self.rate = [torch.optim.SGD([self.weight], lr=1)], rate
 
-    def losses(self, batch):
+    def losses(self, batch, done):
         yield "loss", -batch * self.weight, self.optimizers[0]
 
 

@@ -27,7 +27,7 @@ def test_loss_is_the_sum_over_views(loss, views):
     generator, clean = Generator(recipe, SIZE), torch.rand(3, 3, SIZE, SIZE)
     method = Cbla(generator, FrozenClassifier(model, torch.device("cpu")), 1, recipe)
     torch.manual_seed(1)
-    ((_, actual, _),) = method.losses(clean)
+    ((_, actual, _),) = method.losses(clean, 0.0)
     torch.manual_seed(1)
     batches = sic_views(generator(clean, 10 / 255), sample_views(3)).chunk(3)
     terms = [FORMULAS[loss](model.module.eval()(batch)) for batch in batches]

@@ -12,6 +12,8 @@ from advfast.ops.checks import clamp
 from advfast.ops.quantise import budget_levels, quantise
 from advfast.retrieval.crossmodal.inputs import vectors
 
+_WORD_DECAY = 0.2
+
 
 @dataclass(frozen=True)
 class Box:
@@ -55,20 +57,23 @@ class Words:
         if not ((x == 0) | (x == 1)).all():
             raise InputError("a bag of words must hold only 0 and 1")
 
-    def _flipped(self, x: Tensor, gain: Tensor, soft: Tensor) -> Tensor:
-        """Flips the words that gain most, with the gradient of flipping by `soft`."""
+    def _flipped(self, x: Tensor, gain: Tensor, threshold: float) -> Tensor:
+        """Flips the words that gain most. The gradient goes straight through to `gain`."""
         best = gain.topk(min(self.count, x.shape[1]))
-        flips = torch.zeros_like(x).scatter(1, best.indices, (best.values > 0).to(x.dtype))
-        return x + (1 - 2 * x) * (flips + (soft - soft.detach()))
+        flips = torch.zeros_like(x).scatter(1, best.indices, (best.values > threshold).to(x.dtype))
+        return x + (1 - 2 * x) * (flips + (gain - gain.detach()))
 
     def apply(self, x: Tensor, wish: Tensor) -> Tensor:
-        gain = (1 - 2 * x) * wish
-        return self._flipped(x, gain, gain)
+        return self._flipped(x, (1 - 2 * x) * wish, 0)
 
     def from_scores(self, x: Tensor, scores: Tensor) -> Tensor:
-        """Scores rank the words, so the budget is always spent."""
-        share = scores.softmax(1)
-        return self._flipped(x, share, -torch.expm1(-self.count * share))
+        """Always spends the budget. Training regresses the scores on the direction of descent."""
+        gain = (1 - 2 * x) * scores
+        if gain.requires_grad:
+            # Unanchored, every useful word's score would grow alike, and their order be lost.
+            anchor = _WORD_DECAY * gain.detach()
+            gain.register_hook(lambda grad: (self.steepest(grad) + anchor) / len(x))
+        return self._flipped(x, gain, -math.inf)
 
     def steepest(self, grad: Tensor) -> Tensor:
         # A sign would tie all the words.

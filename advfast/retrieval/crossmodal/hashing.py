@@ -85,7 +85,7 @@ class HashingModel:
         """`data` with the split and the vocabulary that the model was trained on."""
         if not isinstance(data, Pairs):
             split, seed = self.data["split"], self.data["seed"]
-            data = load_pairs(data, split=split, seed=seed)
+            data = load_pairs(data, split=split, seed=seed, vocabulary=self.vocabulary)
         if data.fingerprint() != self.data["fingerprint"] or data.vocabulary != self.vocabulary:
             raise InputError(
                 f"{self.folder} was trained on other texts, labels or splits than this data has"
@@ -109,7 +109,7 @@ class _Training:
 
     rate = staticmethod(cosine_decay)
 
-    def losses(self, batch: Sequence[Tensor]) -> Iterator[tuple[str, Tensor, Optimizer]]:
+    def losses(self, batch: Sequence[Tensor], done: float) -> Iterator[tuple[str, Tensor, Optimizer]]:
         images, texts, labels = batch
         with autocast(images.device, self.dtype):
             features = self.backbone(images)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from advfast.retrieval.crossmodal.budgets import Budget
+from advfast.retrieval.crossmodal.budgets import Budget, Words
 from advfast.retrieval.crossmodal.inputs import OTHER
 from advfast.retrieval.crossmodal.losses import likelihood, row_shares, share_a_label
 from advfast.retrieval.crossmodal.target import Target
@@ -87,8 +87,10 @@ def iterate(
             return
         (wish.grad,) = torch.autograd.grad(loss, wish, torch.ones_like(loss))
         with torch.no_grad():
-            if method == "pgd":
+            # Words are ranked by their summed gradients: Adam or a clamp would tie them.
+            if method == "pgd" or isinstance(budget, Words):
                 wish.sub_(budget.steepest(wish.grad), alpha=PGD_STEP)
             else:
                 adam.step()
-            wish.clamp_(-1, 1)
+            if not isinstance(budget, Words):
+                wish.clamp_(-1, 1)

@@ -22,7 +22,7 @@ from advfast.retrieval.crossmodal.inputs import OTHER, load, vectors
 from advfast.retrieval.crossmodal.losses import likelihood, share_a_label
 from advfast.retrieval.crossmodal.target import Target
 from advfast.training.hardware import autocast, pick_device, pick_dtype
-from advfast.training.loop import Length, cosine_decay, fit, seeded
+from advfast.training.loop import Length, cosine_decay, faded, fit, seeded
 from advfast.training.run import new_run, open_run
 
 KIND = "regenet"
@@ -41,6 +41,13 @@ class Settings:
     gamma: float = 1.0
     phi: float = 0.01
     batch_size: int = 8
+    pull: float = 0.1
+    own: bool = True
+    fade: float = 1.0
+    wd: float = 0.0
+    b1: float = 0.9
+    prate: float = 0.1
+    rate: float = 1e-3
 
     def __post_init__(self) -> None:
         limits = {"decoys": 64, "width": 256, "depth": 32, "batch_size": 65_536}
@@ -59,7 +66,8 @@ class Generators(nn.Module):
         self.decoys = Decoys(classes, settings.decoys)
         guided, features = settings.label_network, networks.LABEL_FEATURES
         self.label_network = networks.mlp(classes, 4 * features, features) if guided else None
-        slots = len(self.decoys.chosen) if guided else 1
+        slots = len(self.decoys.chosen) + classes * settings.own if guided else 1
+        self.own = settings.own
         self.generators = nn.ModuleDict()
         for modality, shape in shapes.items():
             self.generators[modality] = (
@@ -74,6 +82,8 @@ class Generators(nn.Module):
         if self.label_network is None:
             nothing = slots.new_zeros(len(labels), networks.LABEL_FEATURES)
             return adversarial, nothing, torch.ones_like(slots[:, :1])
+        if self.own:
+            return adversarial, self.label_network(adversarial - labels.float()), torch.cat([slots, labels.float()], 1)
         return adversarial, self.label_network(adversarial), slots
 
 
@@ -111,20 +121,21 @@ class Training:
         patterns = [named.pop(name) for name in list(named) if name.endswith("patterns")]
         groups: list[dict[str, Any]] = [
             {"params": list(named.values())},
-            {"params": patterns, "lr": _PATTERN_RATE},
+            {"params": patterns, "lr": settings.prate, "weight_decay": settings.wd, "betas": (settings.b1, 0.99), "decoupled_weight_decay": True},
         ]
         self.optimizers: Sequence[Optimizer] = [
             # A pixel's gradient can be far below Adam's usual epsilon.
-            Adam(groups, _RATE, eps=1e-12, fused=True),
+            Adam(groups, settings.rate, eps=1e-12, fused=True),
             Adam(self.critics.parameters(), _DISCRIMINATOR_RATE, (0.5, 0.999), fused=True),
         ]
 
     rate = staticmethod(cosine_decay)
 
     def losses(
-        self, batch: tuple[dict[str, Tensor], Tensor]
+        self, batch: tuple[dict[str, Tensor], Tensor], done: float
     ) -> Iterator[tuple[str, Tensor, Optimizer]]:
         clean, labels = batch
+        clean = {m: faded(x, self.settings.fade, done) if x.dim() == 4 else x for m, x in clean.items()}
         decoy, guide, slots = self.model.guidance(labels)
         fakes, features = {}, []
         for m, x in clean.items():
@@ -163,9 +174,9 @@ class Training:
         others, known = self.target.train_codes[OTHER[modality]], self.target.train_labels
         loss = likelihood(codes, others, ~share_a_label(labels, known))
         if self.settings.label_network:
-            loss = loss + likelihood(codes, others, share_a_label(decoy, known))
+            loss = loss + self.settings.pull * likelihood(codes, others, share_a_label(decoy, known))
         if graph is not None:
-            loss = loss + likelihood(codes, graph, share_a_label(decoy, labels))
+            loss = loss + self.settings.pull * likelihood(codes, graph, share_a_label(decoy, labels))
         return loss.mean()
 
 

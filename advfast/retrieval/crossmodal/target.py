@@ -114,7 +114,7 @@ class Target:
             except RuntimeError as error:
                 raise InputError(f"the {m} encoder fails on {tuple(x.shape)}: {error}") from error
             # With no gradient every attack would fail, and the model would look robust.
-            if not output.requires_grad or not torch.autograd.grad(output.sum(), x)[0].any():
+            if not output.requires_grad or not torch.autograd.grad(output, x, output)[0].any():
                 raise InputError(f"the {m} encoder has no gradient: return the values before sign")
             shapes.append(tuple(output.shape))
         if shapes[0] != shapes[1] or len(shapes[0]) != 2:

@@ -1,0 +1,86 @@
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from advfast.errors import InputError
+from advfast.retrieval.crossmodal import ReGeNet, attack
+from advfast.retrieval.crossmodal.budgets import Box, Words
+from advfast.retrieval.crossmodal.decoys import Decoys
+from advfast.retrieval.crossmodal.losses import likelihood
+from advfast.retrieval.crossmodal.regenet import PULL, Settings, Training
+
+
+def test_decoys_are_disjoint_from_every_label_set():
+    decoys = Decoys(5, 2)
+    decoys.choose(torch.randn(40, 8).sign(), torch.rand(40, 5) < 0.3)
+    labels = torch.tensor(list(itertools.product([False, True], repeat=5)))
+    adversarial, slots = decoys(labels)
+    assert not (adversarial * labels).any()
+    assert adversarial.sum(1).tolist() == [1] * 31 + [0]
+    assert torch.equal(slots.any(1), ~labels[:, decoys.chosen].all(1))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_word_budgets_hold(seed):
+    torch.manual_seed(seed)
+    x, wish, budget = (torch.rand(20, 9) < 0.4).float(), torch.randn(20, 9), Words(3 * seed + 1)
+    for result in (budget.apply(x, wish), budget.from_scores(x, wish)):
+        assert set(result.unique().tolist()) <= {0, 1}
+        assert 0 < (result != x).sum(1).max() <= budget.count
+    assert torch.equal(budget.apply(x, 0 * wish), x)
+
+
+def test_losses_follow_their_formulas(target):
+    budget, rows = Box(0.5, bounded=True), target.pairs.train[:6]
+    training = Training(target, {"text": budget}, Settings(gamma=2, phi=3))
+    (x,), y = target.load("text", [rows]), target.labels(rows)
+    critic_loss, generator_loss = (loss for _, loss, _ in training.losses(({"text": x}, y), 1.0))
+
+    decoy, guide, slots = training.model.guidance(y)
+    scores, feature = training.model.generators["text"](x, guide, slots)
+    fake = (x + 0.5 * scores.tanh()).clamp(0, 1)
+
+    def judged(batch, labels, flag):
+        wanted = torch.cat([labels, torch.full((6, 1), flag)], dim=1)
+        return (training.critics["text"](batch) - wanted).square().mean()
+
+    torch.testing.assert_close(critic_loss, (judged(x, y, 0.0) + judged(fake, decoy, 1.0)) / 2)
+    codes, clean, known = target.relaxed("text", fake), target.train_codes["image"], target.train_labels
+    upsilon, similar = codes @ clean.T / 2, y.float() @ known.float().T
+    printed = F.softplus(-upsilon) + similar * upsilon  # the second term of Eq. 6
+    relevance = (printed[similar == 1].mean() + printed[similar == 0].mean()) / 2
+    relevance += PULL * likelihood(codes, clean, decoy @ known.float().T > 0).mean()
+    relevance += PULL * likelihood(codes, training.gcn(feature, guide), decoy @ y.float().T > 0).mean()
+    reconstruction = (fake - x).square().mean() + 0.1 * (codes - codes.sign()).square().mean()
+    expected = relevance + 2 * reconstruction + 3 * judged(fake, decoy, 0.0)
+    torch.testing.assert_close(generator_loss, expected)
+
+
+@pytest.mark.parametrize("parts", [{}, {"gcn": False}, {"label_network": False}], ids=str)
+def test_learns_with_and_without_its_parts(encoders, pairs, tmp_path, parts):
+    options = {"data": pairs, "words": 3, "precision": "fp32"}
+    result = attack("regenet", encoders, out=tmp_path, steps=80, width=4, **options, **parts)
+    for task in result.tasks:
+        assert task.clean == 1
+        assert max(row.map for row in task.rows if row.method == "regenet") < 0.6
+
+
+def test_stored_generators_serve_new_queries_and_budgets(encoders, pairs, target, tmp_path):
+    options = {"data": pairs, "query_labels": "given"}
+    first = attack("regenet", encoders, out=tmp_path / "a", steps=20, **options)
+    again = attack("regenet", encoders, out=tmp_path / "b", generator=tmp_path / "a", **options)
+    for task, other in zip(first.tasks, again.tasks, strict=True):
+        assert (task.rows[0].map, task.rows[0].per) == (other.rows[0].map, other.rows[0].per)
+    with pytest.raises(InputError, match="another kind"):
+        attack("regenet", encoders, out=tmp_path / "c", generator=tmp_path / "a", words=2, **options)
+
+    regenet, (x,) = ReGeNet(tmp_path / "a"), target.load("image", [pairs.query])
+    labels = target.infer_labels("image", x)
+    assert torch.equal(labels, target.labels(pairs.query))
+    assert (255 * (regenet("image", x, labels) - x)).round().abs().max() == 8
+    assert (255 * (regenet("image", x, labels, Box(2 / 255, True, True)) - x)).round().abs().max() == 2
+    for queries, given, message in [(x - 1, labels, "lie in"), (x, labels[:, :1], "multi-hot")]:
+        with pytest.raises(InputError, match=message):
+            regenet("image", queries, given)
