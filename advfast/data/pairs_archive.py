@@ -2,9 +2,7 @@
 
 import re
 import zipfile
-import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
@@ -12,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from advfast.data.mat import MatFile
+from advfast.data.npy import numpy_errors
 from advfast.data.pairs_arrays import check_size, read_matrix
 from advfast.data.pairs_images import ImageFiles, Pixels, images_from_array, is_file
 from advfast.data.pairs_labels import labels_from_array, labels_from_text
 from advfast.data.pairs_source import Source, blame_row, read_lines
 from advfast.data.pairs_split import named_split
-from advfast.data.npy import numpy_errors
 from advfast.errors import InputError
 
 # Of the names that a role has, the first one present is read.

@@ -1,7 +1,5 @@
 """The files in which hashing papers save their codes and labels."""
 
-import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from advfast.data.text_matrix import read_text_matrix
 from advfast.data.npy import numpy_errors
+from advfast.data.text_matrix import read_text_matrix
 from advfast.errors import InputError
 
 # Query images and texts, database images and texts, query and database labels.

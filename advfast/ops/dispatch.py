@@ -111,7 +111,7 @@ class Kernel:
         methods = {"forward": staticmethod(forward), "backward": staticmethod(checked_backward)}
         function: Any = type(self.name, (torch.autograd.Function,), methods)
         # The base class's, without a Python wrapper that only serves torch.func.
-        self.direct = super(torch.autograd.Function, function).apply
+        self.direct = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
     def __call__(self, *args: Any) -> Tensor:
         """The first output."""

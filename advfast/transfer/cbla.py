@@ -34,7 +34,9 @@ class Cbla:
             {"params": generator.network.parameters()},
             {"params": generator.patterns.parameters(), **_PATTERN},
         ]
-        self.optimizers: Sequence[Optimizer] = [AdamW(groups, recipe.lr, recipe.betas, weight_decay=0, fused=True)]
+        self.optimizers: Sequence[Optimizer] = [
+            AdamW(groups, recipe.lr, recipe.betas, weight_decay=0, fused=True)
+        ]
 
     def rate(self, done: float) -> float:
         return cosine_decay(done) if self.recipe.decay else 1.0

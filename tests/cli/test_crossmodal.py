@@ -9,7 +9,10 @@ from tests.toys import read_pixels, write_images
 
 def test_train_and_attack(cli, tmp_path):
     write_images(tmp_path, [f"{row}.jpg" for row in range(8)])
-    rows = [f"{row}.jpg;costs $5^ or $6 for a {name};{name}" for row, name in enumerate(["cat", "dog"] * 4)]
+    rows = [
+        f"{row}.jpg;costs $5^ or $6 for a {name};{name}"
+        for row, name in enumerate(["cat", "dog"] * 4)
+    ]
     (tmp_path / "pairs.csv").write_text("\n".join(["Image;Text;Labels", *rows]))
     save_file(timm.create_model("test_resnet").state_dict(), "mine.safetensors")
     backbone = "--backbone test_resnet=mine.safetensors"

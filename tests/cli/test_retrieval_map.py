@@ -1,11 +1,11 @@
 import json
+import shlex
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 
-from advfast.cli import main
 from advfast.data.saved_codes import LAYOUTS
 from advfast.retrieval import chance_map, pack_codes
 from tests.data.mat_files import save_v5, save_v73
@@ -20,14 +20,14 @@ def expected(problem, *convention):
 
 
 @pytest.fixture
-def run(monkeypatch, capsys):
+def run(cli):
     """The command's output, or its error line."""
 
     def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["advfast", "retrieval", "map", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code or capsys.readouterr().out
+        try:
+            return cli(f"retrieval map {shlex.join(map(str, arguments))}")
+        except SystemExit as stop:
+            return stop.code
 
     return run
 

@@ -185,7 +185,7 @@ def test_bad_npz_files(tmp_path):
     with pytest.raises(InputError, match=r"texts in .* not plain numbers or strings"):
         load_pairs(path)
     path.write_bytes(path.read_bytes()[:200])
-    with pytest.raises(InputError, match=r"a\.npz is not plain"):
+    with pytest.raises(InputError, match=r"a\.npz is damaged"):
         load_pairs(path)
 
 

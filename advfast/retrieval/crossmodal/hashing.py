@@ -109,7 +109,9 @@ class _Training:
 
     rate = staticmethod(cosine_decay)
 
-    def losses(self, batch: Sequence[Tensor], done: float) -> Iterator[tuple[str, Tensor, Optimizer]]:
+    def losses(
+        self, batch: Sequence[Tensor], done: float
+    ) -> Iterator[tuple[str, Tensor, Optimizer]]:
         images, texts, labels = batch
         with autocast(images.device, self.dtype):
             features = self.backbone(images)

@@ -23,14 +23,14 @@ def _normed(layer: nn.Conv2d | nn.ConvTranspose2d) -> nn.Sequential:
 class ImageGenerator(nn.Module):
     """A ResNet encoder-decoder that works at an eighth of the resolution.
 
-    Its last layer also sees the input. Convolutions are slow to learn fine texture, so a learned
-    full-resolution pattern for each decoy label is added to their output.
+    Its last layer also sees the input. Convolutions are slow to learn fine texture, so learned
+    full-resolution patterns, which the labels select, are added to their output.
     """
 
-    def __init__(self, size: int, width: int, depth: int, decoys: int) -> None:
+    def __init__(self, size: int, width: int, depth: int, slots: int) -> None:
         super().__init__()
         self.features = inner = 2 * width
-        self.patterns = nn.Parameter(torch.zeros(decoys, size, size, 3))
+        self.patterns = nn.Parameter(torch.zeros(slots, size, size, 3))
         self.encoder = nn.Sequential(
             _normed(nn.Conv2d(3, width, 4, stride=4, bias=False)),
             _normed(nn.Conv2d(width, inner, 3, stride=2, padding=1, bias=False)),
@@ -63,13 +63,13 @@ class ImageGenerator(nn.Module):
 
 
 class VectorGenerator(nn.Module):
-    """An MLP for bags of words and for features, with a learned pattern for each decoy label."""
+    """An MLP for bags of words and for features, with learned patterns like the image's."""
 
     features = _HIDDEN
 
-    def __init__(self, inputs: int, decoys: int) -> None:
+    def __init__(self, inputs: int, slots: int) -> None:
         super().__init__()
-        self.patterns = nn.Parameter(torch.zeros(decoys, inputs))
+        self.patterns = nn.Parameter(torch.zeros(slots, inputs))
         self.encoder = nn.Sequential(nn.LayerNorm(inputs), mlp(inputs, _HIDDEN))
         self.guide = nn.Linear(LABEL_FEATURES, _HIDDEN)
         self.decoder = nn.Sequential(nn.LayerNorm(_HIDDEN), mlp(_HIDDEN, _HIDDEN, inputs))

@@ -7,14 +7,16 @@ from itertools import tee
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.optim import Adam, Optimizer
+from torch.optim import Adam, AdamW, Optimizer
 
 from advfast.data.loader import shuffled
 from advfast.data.pairs import Pairs
 from advfast.errors import InputError
+from advfast.ops import sample_views, sic_views
 from advfast.retrieval.crossmodal import networks
 from advfast.retrieval.crossmodal.budgets import Box, Budget, Words
 from advfast.retrieval.crossmodal.decoys import Decoys
@@ -27,7 +29,11 @@ from advfast.training.run import new_run, open_run
 
 KIND = "regenet"
 ALPHA = 0.1
-_RATE, _PATTERN_RATE, _DISCRIMINATOR_RATE = 1e-3, 0.1, 2e-4
+PULL = 0.1  # the weight of the terms that draw a query to its decoy
+SOFTNESS = 8.0  # keeps a gradient on the queries that the model is surest of
+MAX_CLASSES = 1000  # each has a pattern of a query's size
+_RATE, _DISCRIMINATOR_RATE, _FADE, _CROP = 2e-4, 2e-4, 0.2, 0.4
+_PATTERN = {"lr": 0.25, "betas": (0.0, 0.99), "weight_decay": 0.03}
 _CACHED_IMAGES = 8192
 
 
@@ -41,13 +47,6 @@ class Settings:
     gamma: float = 1.0
     phi: float = 0.01
     batch_size: int = 8
-    pull: float = 0.1
-    own: bool = True
-    fade: float = 1.0
-    wd: float = 0.0
-    b1: float = 0.9
-    prate: float = 0.1
-    rate: float = 1e-3
 
     def __post_init__(self) -> None:
         limits = {"decoys": 64, "width": 256, "depth": 32, "batch_size": 65_536}
@@ -66,8 +65,7 @@ class Generators(nn.Module):
         self.decoys = Decoys(classes, settings.decoys)
         guided, features = settings.label_network, networks.LABEL_FEATURES
         self.label_network = networks.mlp(classes, 4 * features, features) if guided else None
-        slots = len(self.decoys.chosen) + classes * settings.own if guided else 1
-        self.own = settings.own
+        slots = len(self.decoys.chosen) + classes if guided else 1
         self.generators = nn.ModuleDict()
         for modality, shape in shapes.items():
             self.generators[modality] = (
@@ -82,9 +80,8 @@ class Generators(nn.Module):
         if self.label_network is None:
             nothing = slots.new_zeros(len(labels), networks.LABEL_FEATURES)
             return adversarial, nothing, torch.ones_like(slots[:, :1])
-        if self.own:
-            return adversarial, self.label_network(adversarial - labels.float()), torch.cat([slots, labels.float()], 1)
-        return adversarial, self.label_network(adversarial), slots
+        weights = torch.cat([slots, labels.float()], dim=1)
+        return adversarial, self.label_network(adversarial - labels.float()), weights
 
 
 def _autocast_images(x: Tensor, dtype: torch.dtype) -> torch.autocast:
@@ -104,6 +101,7 @@ class Training:
     def __init__(self, target: Target, budgets: dict[str, Budget], settings: Settings) -> None:
         self.target, self.budgets, self.settings = target, budgets, settings
         self.shapes = {m: query_shape(target.pairs, m, target.size) for m in budgets}
+        self.spans = {m: _span(target.pairs, m) for m in budgets}
         classes, codes = target.train_labels.shape[1], target.train_codes
         self.model = Generators(settings, self.shapes, classes)
         self.critics = nn.ModuleDict(
@@ -121,11 +119,11 @@ class Training:
         patterns = [named.pop(name) for name in list(named) if name.endswith("patterns")]
         groups: list[dict[str, Any]] = [
             {"params": list(named.values())},
-            {"params": patterns, "lr": settings.prate, "weight_decay": settings.wd, "betas": (settings.b1, 0.99), "decoupled_weight_decay": True},
+            {"params": patterns, **_PATTERN},
         ]
         self.optimizers: Sequence[Optimizer] = [
             # A pixel's gradient can be far below Adam's usual epsilon.
-            Adam(groups, settings.rate, eps=1e-12, fused=True),
+            AdamW(groups, _RATE, eps=1e-12, weight_decay=0, fused=True),
             Adam(self.critics.parameters(), _DISCRIMINATOR_RATE, (0.5, 0.999), fused=True),
         ]
 
@@ -135,7 +133,7 @@ class Training:
         self, batch: tuple[dict[str, Tensor], Tensor], done: float
     ) -> Iterator[tuple[str, Tensor, Optimizer]]:
         clean, labels = batch
-        clean = {m: faded(x, self.settings.fade, done) if x.dim() == 4 else x for m, x in clean.items()}
+        clean = {m: _augmented(x, done) if x.dim() == 4 else x for m, x in clean.items()}
         decoy, guide, slots = self.model.guidance(labels)
         fakes, features = {}, []
         for m, x in clean.items():
@@ -153,9 +151,10 @@ class Training:
         graph = self.gcn(torch.cat(features, 1), guide) if self.gcn else None
         terms = []
         for m, fake in fakes.items():
-            codes = self.target.relaxed(m, fake)
+            codes = self.target.relaxed(m, fake, SOFTNESS)
             binary = codes.detach().sign()
-            reconstruction = F.mse_loss(fake, clean[m]) + ALPHA * F.mse_loss(codes, binary)
+            change = F.mse_loss(fake, clean[m]) / self.spans[m] ** 2
+            reconstruction = change + ALPHA * F.mse_loss(codes, binary)
             terms.append(
                 self._relevance(m, codes, labels, decoy, graph)
                 + self.settings.gamma * reconstruction
@@ -174,10 +173,22 @@ class Training:
         others, known = self.target.train_codes[OTHER[modality]], self.target.train_labels
         loss = likelihood(codes, others, ~share_a_label(labels, known))
         if self.settings.label_network:
-            loss = loss + self.settings.pull * likelihood(codes, others, share_a_label(decoy, known))
+            loss = loss + PULL * likelihood(codes, others, share_a_label(decoy, known))
         if graph is not None:
-            loss = loss + self.settings.pull * likelihood(codes, graph, share_a_label(decoy, labels))
+            loss = loss + PULL * likelihood(codes, graph, share_a_label(decoy, labels))
         return loss.mean()
+
+
+def _augmented(images: Tensor, done: float) -> Tensor:
+    """Random crops, flips and colours. A pattern would otherwise memorise its class's images."""
+    params = sample_views(len(images), crop=_CROP, device=images.device)
+    return faded(sic_views(images, params).chunk(3)[1], _FADE, done)
+
+
+def _span(pairs: Pairs, modality: str) -> float:
+    """The range of the inputs. In their own units, large features would forbid any change."""
+    array = vectors(pairs, modality)
+    return 1.0 if array is None else float(np.ptp(array[pairs.train])) or 1.0
 
 
 def query_shape(pairs: Pairs, modality: str, size: int) -> list[int]:
@@ -247,6 +258,8 @@ def train_regenet(
 ) -> None:
     """Train on the training rows, for the modalities that have a budget."""
     pairs, rows = target.pairs, target.pairs.train
+    if len(pairs.classes) > MAX_CLASSES:
+        raise InputError(f"ReGeNet takes at most {MAX_CLASSES} classes, not {len(pairs.classes)}")
     if pairs.read_image:
         pairs = replace(pairs, read_image=lru_cache(_CACHED_IMAGES)(pairs.read_image))
     order = (rows[batch] for batch in shuffled(len(rows), settings.batch_size, seed))

@@ -26,7 +26,7 @@ class Encoders:
     """Two modules or functions from a batch to (N, bits) real values, whose signs are the codes.
 
     `image` takes (N, 3, size, size) images in [0, 1], normalised first if `mean` and `std` are
-    given, or else image features. Modules are copied, and so left as they were.
+    given, or else image features. Modules and their methods are copied, and so left as they were.
     """
 
     image: Encoder
@@ -97,10 +97,9 @@ class Target:
 
     def _frozen(self, encoders: Encoders, modality: str, dtype: torch.dtype) -> Encoder:
         encoder = getattr(encoders, modality)
-        is_module = isinstance(encoder, nn.Module)
+        module = encoder if isinstance(encoder, nn.Module) else _Function(encoder)
         if vectors(self.pairs, modality) is not None:
-            return frozen_copy(encoder).to(self.device) if is_module else encoder
-        module = encoder if is_module else _Function(encoder)
+            return frozen_copy(module).to(self.device)
         source = Classifier(module, encoders.size, encoders.mean, encoders.std, "the image encoder")
         return FrozenClassifier(source, self.device, dtype)
 
@@ -116,6 +115,9 @@ class Target:
             # With no gradient every attack would fail, and the model would look robust.
             if not output.requires_grad or not torch.autograd.grad(output, x, output)[0].any():
                 raise InputError(f"the {m} encoder has no gradient: return the values before sign")
+            again = self.exact[m](x[[0, 0]])
+            if (again[0] - output[0]).norm() > 1e-2 * output[0].norm():
+                raise InputError(f"the {m} encoder's output varies: put its modules in eval mode")
             shapes.append(tuple(output.shape))
         if shapes[0] != shapes[1] or len(shapes[0]) != 2:
             raise InputError(f"the encoders must both return (N, bits), not {shapes}")
@@ -126,9 +128,9 @@ class Target:
     def labels(self, rows: Rows) -> Tensor:
         return torch.from_numpy(self.pairs.labels[rows]).to(self.device)
 
-    def relaxed(self, modality: str, x: Tensor) -> Tensor:
+    def relaxed(self, modality: str, x: Tensor, softness: float = 1.0) -> Tensor:
         """Differentiable codes in (-1, 1). Scaling keeps tanh from saturating for any encoder."""
-        return (self._fast[modality](x).float() / self._scale[modality]).tanh()
+        return (self._fast[modality](x).float() / (softness * self._scale[modality])).tanh()
 
     def nearest(self, modality: str, codes: Tensor, k: int) -> np.ndarray:
         """The rows of the pairs that queries of `modality` retrieve from the other one."""
@@ -154,6 +156,8 @@ class _Function(nn.Module):
     def __init__(self, function: Encoder) -> None:
         super().__init__()
         self.function = function
+        # For a module's method, so that the module is frozen along with it.
+        self.owner = getattr(function, "__self__", None)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.function(x)

@@ -41,14 +41,17 @@ def test_the_model_holds_its_backbone(pairs, tmp_path, fine_tune):
     file.unlink()
     encoders = HashingModel(tmp_path / "model").encoders
     assert (encoders.size, encoders.mean) == (160, list(original.pretrained_cfg["mean"]))
-    assert torch.equal(encoders.image.backbone.conv1[0].weight, original.conv1[0].weight) != fine_tune
+    assert (
+        torch.equal(encoders.image.backbone.conv1[0].weight, original.conv1[0].weight) != fine_tune
+    )
 
 
 def test_features_can_be_attacked_but_only_with_the_models_own_split(features, tmp_path):
     model = train("cmhh", data=features, out=tmp_path / "model", steps=80, batch_size=24)
-    result = attack("regenet,pgd", model, data=features, out=tmp_path / "a", eps=3, steps=60)
+    result = attack("regenet,pgd", model, data=features, out=tmp_path / "a", eps=3, steps=200)
     image = result.tasks[0]
-    assert all(row.map < image.chance for row in image.rows if row.method != "noise")
+    final = {(row.method, row.labels): row.map for row in image.rows if row.method != "noise"}
+    assert max(final.values()) < image.chance < image.clean
     leaky = replace(features, query=features.train[:5])
     with pytest.raises(InputError, match="other texts, labels or splits"):
         attack("pgd", model, data=leaky, out=tmp_path / "b")
@@ -56,7 +59,11 @@ def test_features_can_be_attacked_but_only_with_the_models_own_split(features, t
 
 @pytest.mark.parametrize(
     ("method", "options", "message"),
-    [("lsh", {}, "method"), ("dcmh", {"bits": 0}, "bits"), ("dcmh", {"fine_tune": True}, "backbone")],
+    [
+        ("lsh", {}, "method"),
+        ("dcmh", {"bits": 0}, "bits"),
+        ("dcmh", {"fine_tune": True}, "backbone"),
+    ],
 )
 def test_bad_settings(features, tmp_path, method, options, message):
     with pytest.raises(InputError, match=message):
