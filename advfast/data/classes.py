@@ -5,8 +5,6 @@ import re
 from collections import defaultdict
 from functools import cache
 
-from timm.data import ImageNetInfo
-
 from advfast.data.table import plain_name
 from advfast.errors import InputError
 
@@ -16,6 +14,8 @@ IMAGENET_CLASSES = 1000
 @cache
 def _imagenet() -> tuple[list[str], dict[str, set[int]]]:
     """Each class's description, and the classes that each name may mean."""
+    from timm.data import ImageNetInfo  # slow to import, and indices do not need it
+
     info = ImageNetInfo()
     descriptions = [info.index_to_description(index) for index in range(IMAGENET_CLASSES)]
     meanings = defaultdict(set)
@@ -32,10 +32,12 @@ def class_name(index: int, classes: int) -> str:
 def class_index(label: int | str, classes: int, *, first: int = 0) -> int:
     """The index of `label` among a model's `classes` outputs. Numbers count from `first`."""
     text = str(label).strip()
-    if number := re.fullmatch(r"([+-]?[0-9]{1,18})([.,]0{1,2})?", text):
-        if not first <= int(number[1]) < first + classes:
+    # Not "1.000", which may be a thousand.
+    if re.fullmatch(r"[+-]?\d+([.,]0{1,2}|\.\d+[eE][+-]?\d+)?", text):
+        number = float(text.replace(",", "."))
+        if not (first <= number < first + classes and number.is_integer()):
             raise InputError(f"class {text} is outside {first} to {first + classes - 1}")
-        return int(number[1]) - first
+        return int(number) - first
     if classes != IMAGENET_CLASSES:
         raise InputError(f"{text!r} is not a class index, and a {classes}-class model has no names")
     descriptions, meanings = _imagenet()

@@ -7,7 +7,7 @@ from tests.toys import write_images
 
 
 @pytest.mark.parametrize(
-    "label", [24, "24", " 24.0", "n01622779", "great grey owl", "Great_Gray-Owl"]
+    "label", [24, "24", " 24.0", "2.4E+01", "n01622779", "great grey owl", "Great_Gray-Owl"]
 )
 def test_spellings_of_a_class(label):
     assert class_index(label, 1000) == 24
