@@ -67,6 +67,9 @@ def test_losses_follow_their_formulas(target):
 @pytest.mark.parametrize("parts", [{}, {"gcn": False}, {"label_network": False}], ids=str)
 def test_learns_with_and_without_its_parts(encoders, pairs, tmp_path, parts):
     options = {"data": pairs, "words": 3, "precision": "fp32"}
+    if "label_network" in parts:
+        # The images' class is only a faint tint, which the colour augmentation hides.
+        options["modalities"] = "text"
     result = attack(
         "regenet",
         encoders,
