@@ -15,6 +15,9 @@ from torch import Tensor, nn
 from advfast.errors import InputError
 from advfast.models.frozen import frozen_copy, optimise
 
+# Activations of more images leave the cache, and are fresh pages at every call.
+_CPU_PIECE = 8
+
 
 @dataclass(frozen=True)
 class Classifier:
@@ -117,7 +120,9 @@ class FrozenClassifier:
     def logits(self, normalised: Tensor) -> Tensor:
         """For a batch that is already at the model's size and normalisation."""
         with torch.autocast(normalised.device.type, self.dtype, self.dtype != torch.float32):
-            return self.network(normalised)
+            if not normalised.is_cpu or len(normalised) <= _CPU_PIECE:
+                return self.network(normalised)
+            return torch.cat([self.network(piece) for piece in normalised.split(_CPU_PIECE)])
 
     def __call__(self, images: Tensor) -> Tensor:
         """Logits for images in [0, 1]. Another size is resized whole, with no crop."""

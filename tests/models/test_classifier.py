@@ -27,7 +27,7 @@ def count_norms(model):
 
 
 def assert_same_function(frozen, model, normalise=lambda x: x):
-    x = torch.rand(2, 3, 32, 32, requires_grad=True)
+    x = torch.rand(9, 3, 32, 32, requires_grad=True)  # more than one piece
     actual, expected = frozen(x), copy.deepcopy(model).eval()(normalise(x))
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-3)
     first, second = (torch.autograd.grad(y.square().sum(), x)[0] for y in (actual, expected))
