@@ -6,7 +6,8 @@ import torch
 
 from advfast.models.classifier import FrozenClassifier
 from advfast.ops import sample_views
-from advfast.training.hardware import autocast, pick_dtype
+from advfast.ops.precision import autocast
+from advfast.training.hardware import pick_dtype
 from advfast.training.loop import step
 from advfast.transfer.cbla import Cbla
 from advfast.transfer.generator import Generator

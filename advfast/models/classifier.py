@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from advfast.errors import InputError
 from advfast.models.frozen import frozen_copy, optimise
+from advfast.ops.precision import autocast
 
 # Activations of more images leave the cache, and are fresh pages at every call.
 _CPU_PIECE = 8
@@ -119,7 +120,7 @@ class FrozenClassifier:
 
     def logits(self, normalised: Tensor) -> Tensor:
         """For a batch that is already at the model's size and normalisation."""
-        with torch.autocast(normalised.device.type, self.dtype, self.dtype != torch.float32):
+        with autocast(normalised.device, self.dtype):
             if not normalised.is_cpu or len(normalised) <= _CPU_PIECE:
                 return self.network(normalised)
             return torch.cat([self.network(piece) for piece in normalised.split(_CPU_PIECE)])

@@ -8,6 +8,8 @@ from timm.layers import BatchNormAct2d
 from torch import Tensor, fx, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
+from advfast.ops.precision import autocast
+
 
 def frozen_copy(model: nn.Module) -> nn.Module:
     """An fp32 copy in evaluation mode, which leaves `model` as it was."""
@@ -24,7 +26,7 @@ def optimise(model: nn.Module, example: Tensor, dtype: torch.dtype) -> nn.Module
         elif type(module) is nn.Linear:
             module.to(dtype)
     try:
-        with torch.no_grad(), torch.autocast(example.device.type, dtype, dtype != torch.float32):
+        with torch.no_grad(), autocast(example.device, dtype):
             model(example.contiguous(memory_format=torch.channels_last))
     except RuntimeError:
         # Such as `x.view(n, -1)` on a feature map, which channels-last strides do not allow.

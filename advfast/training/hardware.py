@@ -27,7 +27,3 @@ def pick_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:
     return (
         torch.bfloat16 if precision == "bf16" or (precision == "auto" and native) else torch.float
     )
-
-
-def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
-    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)

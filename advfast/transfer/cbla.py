@@ -9,7 +9,7 @@ from torch.optim import AdamW, Optimizer
 
 from advfast.models.classifier import FrozenClassifier
 from advfast.ops import cosine_loss, sample_views, sic_views
-from advfast.training.hardware import autocast
+from advfast.ops.precision import autocast
 from advfast.training.loop import cosine_decay, faded
 from advfast.transfer.generator import Generator
 from advfast.transfer.recipes import Recipe

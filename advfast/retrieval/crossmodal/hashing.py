@@ -16,10 +16,11 @@ from advfast.data.loader import check_batch_size, shuffled
 from advfast.data.pairs import Pairs, load_pairs
 from advfast.errors import InputError
 from advfast.models.classifier import Classifier, FrozenClassifier, load_timm
+from advfast.ops.precision import autocast
 from advfast.retrieval.crossmodal import losses
 from advfast.retrieval.crossmodal.inputs import load, vectors
 from advfast.retrieval.crossmodal.target import Encoders, encode
-from advfast.training.hardware import autocast, pick_device, pick_dtype
+from advfast.training.hardware import pick_device, pick_dtype
 from advfast.training.loop import Length, cosine_decay, fit, seeded
 from advfast.training.run import check_unused, new_run, open_run
 

@@ -17,13 +17,14 @@ from advfast.data.loader import shuffled
 from advfast.data.pairs import Pairs
 from advfast.errors import InputError
 from advfast.ops import sample_views, sic_views
+from advfast.ops.precision import autocast
 from advfast.retrieval.crossmodal import networks
 from advfast.retrieval.crossmodal.budgets import Box, Budget, Words
 from advfast.retrieval.crossmodal.decoys import Decoys
 from advfast.retrieval.crossmodal.inputs import OTHER, load, vectors
 from advfast.retrieval.crossmodal.losses import likelihood, share_a_label
 from advfast.retrieval.crossmodal.target import Target
-from advfast.training.hardware import autocast, pick_device, pick_dtype
+from advfast.training.hardware import pick_device, pick_dtype
 from advfast.training.loop import Length, cosine_decay, faded, fit, seeded
 from advfast.training.run import new_run, open_run
 
