@@ -1,8 +1,12 @@
 """A folder of images, with labels from class folders or a CSV."""
 
+import copy
+import hashlib
 import os
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
+from typing import Self
 
 import numpy as np
 
@@ -18,29 +22,51 @@ _COLUMNS = {
 
 
 class ImageFolder:
-    """Every image below `root`, in sorted order. Hidden files and folders are left out."""
+    """Every image below `root`, in sorted order. Hidden files and folders are left out.
 
-    def __init__(self, root: str | Path) -> None:
+    `max_images` keeps a random subset. For one `seed`, a larger subset holds every smaller one.
+    """
+
+    def __init__(self, root: str | Path, *, max_images: int | None = None, seed: int = 0) -> None:
         self.root = Path(root)
         if not self.root.is_dir():
             raise InputError(f"there is no folder {root}")
-        self.names = sorted(_walk(str(root), "", (self.root.resolve(),)))
+        # An image's label and PNG name follow from the whole folder, whatever part is in use.
+        self.names = self._whole = sorted(_walk(str(root), "", (self.root.resolve(),)))
         if not self.names:
             raise InputError(f"{root} holds no images ({', '.join(sorted(SUFFIXES))})")
+        self.names = self.sample(max_images, seed).names
 
     def __len__(self) -> int:
         return len(self.names)
+
+    def select(self, indices: Iterable[int]) -> Self:
+        """The part of the folder with these images, in this order."""
+        part = copy.copy(self)
+        part.names = [self.names[index] for index in indices]
+        if not part.names:
+            raise InputError(f"none of the images in {self.root} is selected")
+        return part
+
+    def sample(self, max_images: int | None, seed: int = 0) -> Self:
+        """The part with at most `max_images` images, chosen by a hash of seed and name."""
+        if max_images is None or max_images >= len(self):
+            return self
+        if max_images < 1:
+            raise InputError(f"max_images must be at least 1, not {max_images}")
+        draws = [hashlib.sha256(os.fsencode(f"{seed}/{name}")).digest() for name in self.names]
+        return self.select(sorted(sorted(range(len(self)), key=draws.__getitem__)[:max_images]))
 
     def read(self, index: int, size: int) -> np.ndarray:
         return read_image(self.root / self.names[index], size)
 
     def png_names(self) -> list[str]:
         """A distinct PNG name per image. Its suffix is replaced, unless that would clash."""
-        stems = [os.path.splitext(name)[0] for name in self.names]
-        uses = Counter(name.casefold() for name in stems + self.names)
+        stems = {name: os.path.splitext(name)[0] for name in self._whole}
+        uses = Counter(name.casefold() for name in [*stems.values(), *stems])
         return [
-            f"{stem if uses[stem.casefold()] == 1 else name}.png"
-            for stem, name in zip(stems, self.names, strict=True)
+            f"{stems[name] if uses[stems[name].casefold()] == 1 else name}.png"
+            for name in self.names
         ]
 
     def labels(self, classes: int, table: str | Path | None = None) -> list[int] | None:
@@ -48,7 +74,11 @@ class ImageFolder:
         tables = [Path(table)] if table else sorted(self.root.glob("[!.]*.[cC][sS][vV]"))
         if len(tables) > 1:
             raise InputError(f"{self.root} holds several CSV files: choose one with --labels")
-        return self._from_table(tables[0], classes) if tables else self._from_folders(classes)
+        labels = self._from_table(tables[0], classes) if tables else self._from_folders(classes)
+        if labels is None:
+            return None
+        by_name = dict(zip(self._whole, labels, strict=True))
+        return [by_name[name] for name in self.names]
 
     def _from_table(self, path: Path, classes: int) -> list[int]:
         table = read_table(path, _COLUMNS)
@@ -63,7 +93,7 @@ class ImageFolder:
             if listed.setdefault(key, label) != label:
                 raise table.error(number, "image", f"{row['image']} has two different labels")
         owners: dict[str, str] = {}
-        for name in self.names:
+        for name in self._whole:
             file = PurePosixPath(name.casefold())
             spellings = (str(file), str(file.with_suffix("")), file.name, file.stem)
             key = next((spelling for spelling in spellings if spelling in listed), "")
@@ -74,7 +104,7 @@ class ImageFolder:
         return [listed[key] for key in owners]
 
     def _from_folders(self, classes: int) -> list[int] | None:
-        parents = [name.partition("/")[0] if "/" in name else "" for name in self.names]
+        parents = [name.partition("/")[0] if "/" in name else "" for name in self._whole]
         folders = sorted(set(parents))
         if "" in folders and len(folders) > 1:
             raise InputError(f"{self.root} holds both class folders and images outside them")

@@ -112,3 +112,27 @@ def test_real_labels(real_data):
     nips = ImageFolder(real_data / "nips2017")
     by_name = dict(zip(nips.names, nips.labels(1000), strict=True))
     assert [label for name, label in by_name.items() if "0c7ac4a8c9dfa802" in name] == [305]
+
+
+def test_subsets_are_seeded_nested_and_labelled(tmp_path):
+    pets = ["cat", "dog", "eel"]
+    write_images(tmp_path, [f"{pet}/{n}.png" for pet in pets for n in range(5)], (2, 2))
+    smaller = set()
+    for count in range(1, 17):
+        folder = ImageFolder(tmp_path, max_images=count, seed=3)
+        assert len(folder) == min(count, 15)
+        assert smaller <= (smaller := set(folder.names))
+        assert folder.names == sorted(smaller)
+        assert folder.labels(3) == [pets.index(name[:3]) for name in folder.names]
+    assert len({tuple(ImageFolder(tmp_path, max_images=7, seed=s).names) for s in (0, 1, 0)}) == 2
+    with pytest.raises(InputError, match="at least 1"):
+        ImageFolder(tmp_path, max_images=0)
+
+
+def test_a_part_keeps_its_labels_and_output_names(tmp_path):
+    folder = ImageFolder(write_images(tmp_path, ["cat/a.png", "dog/a.jpg", "dog/a.png"]))
+    part = folder.select([2])
+    assert (part.labels(2), part.png_names(), len(folder)) == ([1], ["dog/a.png.png"], 3)
+    assert (part.read(0, 32) == folder.read(2, 32)).all()
+    with pytest.raises(InputError, match="none of the images"):
+        folder.select([])
