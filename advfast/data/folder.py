@@ -1,24 +1,17 @@
-"""A folder of images, with labels from class folders or a CSV."""
+"""A folder of images, with labels from class folders or a label file."""
 
 import copy
 import hashlib
 import os
 from collections import Counter
 from collections.abc import Iterable
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Self
 
-import numpy as np
-
 from advfast.data.classes import IMAGENET_CLASSES, class_index
-from advfast.data.images import SUFFIXES, read_image
-from advfast.data.table import plain_name, read_table
+from advfast.data.images import SUFFIXES, ImageFiles
+from advfast.data.labels import labels_from_file, same_name
 from advfast.errors import InputError
-
-_COLUMNS = {
-    "image": ("ImageId", "image", "filename", "file", "path", "name", "id"),
-    "label": ("TrueLabel", "label", "class", "wnid"),
-}
 
 
 class ImageFolder:
@@ -57,51 +50,43 @@ class ImageFolder:
         draws = [hashlib.sha256(os.fsencode(f"{seed}/{name}")).digest() for name in self.names]
         return self.select(sorted(sorted(range(len(self)), key=draws.__getitem__)[:max_images]))
 
-    def read(self, index: int, size: int) -> np.ndarray:
-        return read_image(self.root / self.names[index], size)
+    @property
+    def read(self) -> ImageFiles:
+        """read(index, size) gives a (size, size, 3) uint8 array."""
+        return ImageFiles(self.root, self.names)
 
     def png_names(self) -> list[str]:
         """A distinct PNG name per image. Its suffix is replaced, unless that would clash."""
         stems = {name: os.path.splitext(name)[0] for name in self._whole}
-        uses = Counter(name.casefold() for name in [*stems.values(), *stems])
-        return [
-            f"{stems[name] if uses[stems[name].casefold()] == 1 else name}.png"
-            for name in self.names
-        ]
+        uses = Counter(map(same_name, [*stems.values(), *stems]))
+        pngs = {
+            name: f"{stem if uses[same_name(stem)] == 1 else name}.png"
+            for name, stem in stems.items()
+        }
+        parents = {Path(parent) for parent in set(map(os.path.dirname, self._whole))}
+        folders = {same_name(f.as_posix()) for path in parents for f in (path, *path.parents)}
+        taken = folders | set(map(same_name, pngs.values()))
+        for name, png in pngs.items():
+            if same_name(png) in folders:  # a.jpg beside a folder named a.png
+                while same_name(pngs[name]) in taken:
+                    pngs[name] += ".png"
+                taken.add(same_name(pngs[name]))
+        return [pngs[name] for name in self.names]
 
     def labels(self, classes: int, table: str | Path | None = None) -> list[int] | None:
         """Each image's class for a model with `classes` outputs, or None for a flat folder."""
         tables = [Path(table)] if table else sorted(self.root.glob("[!.]*.[cC][sS][vV]"))
         if len(tables) > 1:
             raise InputError(f"{self.root} holds several CSV files: choose one with --labels")
-        labels = self._from_table(tables[0], classes) if tables else self._from_folders(classes)
+        labels = (
+            labels_from_file(tables[0], self.root, self._whole, classes)
+            if tables
+            else self._from_folders(classes)
+        )
         if labels is None:
             return None
         by_name = dict(zip(self._whole, labels, strict=True))
         return [by_name[name] for name in self.names]
-
-    def _from_table(self, path: Path, classes: int) -> list[int]:
-        table = read_table(path, _COLUMNS)
-        first = int(plain_name(table.headings["label"]) == "truelabel")  # NIPS 2017 counts from 1
-        listed: dict[str, int] = {}
-        for number, row in table.rows:
-            try:
-                label = class_index(row["label"], classes, first=first)
-            except InputError as error:
-                raise table.error(number, "label", str(error)) from None
-            key = str(PurePosixPath(row["image"].replace("\\", "/").casefold()))
-            if listed.setdefault(key, label) != label:
-                raise table.error(number, "image", f"{row['image']} has two different labels")
-        owners: dict[str, str] = {}
-        for name in self._whole:
-            file = PurePosixPath(name.casefold())
-            spellings = (str(file), str(file.with_suffix("")), file.name, file.stem)
-            key = next((spelling for spelling in spellings if spelling in listed), "")
-            if not key:
-                raise InputError(f"{path} has no label for {name}")
-            if owners.setdefault(key, name) != name:
-                raise InputError(f"{key!r} in {path} could mean {owners[key]} or {name}")
-        return [listed[key] for key in owners]
 
     def _from_folders(self, classes: int) -> list[int] | None:
         parents = [name.partition("/")[0] if "/" in name else "" for name in self._whole]

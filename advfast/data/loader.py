@@ -1,16 +1,28 @@
 """Batches of images, decoded ahead by threads."""
 
+import os
+import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from advfast.data.images import UnreadableImage
 from advfast.errors import InputError
 
+Read = Callable[[int, int], np.ndarray]
+"""(index, size) → (size, size, 3) uint8. Threads may call it at once."""
+Picture = np.ndarray | Tensor
+"""One such image: a tensor only on a GPU."""
+
 _AHEAD = 2  # batches
+_MAX_THREADS = 16
+_T = TypeVar("_T")
 
 
 def check_batch_size(batch_size: int) -> None:
@@ -33,18 +45,71 @@ def shuffled(count: int, batch_size: int, seed: int) -> Iterator[list[int]]:
         yield [waiting.popleft() for _ in range(batch_size)]
 
 
-def load_batches(
-    read: Callable[[int, int], np.ndarray], batches: Iterable[Iterable[int]], size: int
-) -> Iterator[Tensor]:
+def load_batches(read: Read, batches: Iterable[Iterable[int]], size: int) -> Iterator[Tensor]:
     """A channels-last (N, 3, size, size) uint8 tensor of read(index, size) for each batch."""
+    return (pixels for _, pixels in indexed_batches(read, batches, size))
 
-    def stacked(images: list[Future[np.ndarray]]) -> Tensor:
-        return torch.from_numpy(np.stack([image.result() for image in images])).permute(0, 3, 1, 2)
 
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        pending: deque[list[Future[np.ndarray]]] = deque()
-        for batch in batches:
-            pending.append([pool.submit(read, index, size) for index in batch])
-            if len(pending) > _AHEAD:
-                yield stacked(pending.popleft())
-        yield from map(stacked, pending)
+def indexed_batches(
+    read: Read, batches: Iterable[Iterable[int]], size: int, *, skip: bool = False
+) -> Iterator[tuple[list[int], Tensor]]:
+    """`load_batches`, with each batch's indices. Always decoded by `read`, never by DALI.
+
+    An unreadable image raises `UnreadableImage`. With `skip` it is named in a warning and left
+    out, and so is a batch with nothing left.
+    """
+    with ThreadPoolExecutor(decoding_threads()) as pool:
+        decode = partial(attempt, read, size)
+        started = ([(index, pool.submit(decode, index)) for index in batch] for batch in batches)
+        for batch in ahead(started):
+            indices, images = [], []
+            for index, future in batch:
+                if not isinstance(image := future.result(), UnreadableImage):
+                    indices.append(int(index))
+                    images.append(image)
+                elif skip:
+                    warn_skipped(image)
+                else:
+                    raise image
+            if images:
+                yield indices, stacked(images, torch.device("cpu"))
+
+
+def decoding_threads() -> int:
+    """This rank's share of the cores. Under torchrun, torch's own count is 1."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, min((cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), _MAX_THREADS))
+
+
+def ahead(started: Iterable[_T]) -> Iterator[_T]:
+    """The same items, each taken a few turns early, so that its work runs meanwhile."""
+    pending: deque[_T] = deque()
+    for item in started:
+        pending.append(item)
+        if len(pending) > _AHEAD:
+            yield pending.popleft()
+    yield from pending
+
+
+def attempt(read: Read, size: int, index: int) -> np.ndarray | UnreadableImage:
+    try:
+        return read(index, size)
+    except UnreadableImage as error:
+        return UnreadableImage(str(error))  # without the traceback, which holds the pixels
+
+
+def warn_skipped(error: UnreadableImage) -> None:
+    warnings.warn(f"{error}; skipping it", stacklevel=1)
+
+
+def stacked(images: Sequence[Any], device: torch.device) -> Tensor:
+    """Pictures as a channels-last batch on `device`."""
+    if any(isinstance(image, Tensor) for image in images):
+        batch = torch.stack([as_tensor(image, device) for image in images])
+    else:  # NumPy, since a torch call from a loader's thread would start a second OpenMP team
+        batch = torch.from_numpy(np.stack(images)).to(device)
+    return batch.permute(0, 3, 1, 2)
+
+
+def as_tensor(image: Picture, device: torch.device) -> Tensor:
+    return image if isinstance(image, Tensor) else torch.tensor(image, device=device)

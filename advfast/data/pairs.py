@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from advfast.data.images import ImageFiles
 from advfast.data.pairs_arrays import read_matrix
 from advfast.data.pairs_csv import read_csv
-from advfast.data.pairs_images import ImageFiles, images_from_array
+from advfast.data.pairs_images import image_files, images_from_array
 from advfast.data.pairs_labels import labels_from_array, labels_from_text
 from advfast.data.pairs_mirflickr import find_mirflickr, read_mirflickr
 from advfast.data.pairs_source import Source, blame_row
@@ -93,7 +94,7 @@ class Pairs:
                 raise InputError(f"the split names {len(parts):,} rows of {len(labels):,}")
             own_split = partial(named_split, parts, blame_row("split"))
         source = Source(
-            ImageFiles([Path(name) for name in images], blame_row("images"))
+            image_files([Path(name) for name in images], blame_row("images"))
             if isinstance(images, list)
             else images_from_array(images, "images"),
             texts if isinstance(texts, list) else read_matrix(texts, "texts"),
@@ -184,7 +185,7 @@ def _assemble(
     else:
         rows = seeded_split(len(labels), split, seed)
     if isinstance(images, ImageFiles):
-        _warn_of_leaks(images.paths, rows)
+        _warn_of_leaks(images.names, rows)
 
     if isinstance(vocabulary, str | Path):
         raise InputError("the vocabulary must be a list of words")
@@ -212,11 +213,11 @@ def _assemble(
     )
 
 
-def _warn_of_leaks(paths: list[Path], rows: Split) -> None:
+def _warn_of_leaks(paths: Sequence[str], rows: Split) -> None:
     seen = {paths[row] for row in np.union1d(rows.train, rows.database)}
     if leaks := [paths[row] for row in rows.query if paths[row] in seen]:
         warnings.warn(
             f"{len(leaks):,} queries have an image that is also a training or database row, such"
-            f" as {leaks[0].name}, which inflates MAP: give each image one row",
+            f" as {Path(leaks[0]).name}, which inflates MAP: give each image one row",
             stacklevel=4,
         )

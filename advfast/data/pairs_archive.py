@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from advfast.data.images import ImageFiles
 from advfast.data.mat import MatFile
 from advfast.data.npy import numpy_errors
 from advfast.data.pairs_arrays import check_size, read_matrix
-from advfast.data.pairs_images import ImageFiles, Pixels, images_from_array, is_file
+from advfast.data.pairs_images import Pixels, image_files, images_from_array, is_file
 from advfast.data.pairs_labels import labels_from_array, labels_from_text
 from advfast.data.pairs_source import Source, blame_row, read_lines
 from advfast.data.pairs_split import named_split
@@ -189,7 +190,7 @@ def _images(items: _Items) -> ImageFiles | Pixels | np.ndarray:
                 raise InputError(f"{items.name}: {names[0]} is in both {found[0]} and {found[1]}")
             if found:
                 files = [found[0].joinpath(*parts[skip:]) for parts in paths]
-                return ImageFiles(files, blame_row(items.name))
+                return image_files(files, blame_row(items.name))
     raise InputError(
         f"{items.name} names {names[0]}: put or link the folder of the images in {items.folder}"
     )

@@ -3,7 +3,7 @@
 from functools import partial
 from pathlib import Path
 
-from advfast.data.pairs_images import ImageFiles, is_file
+from advfast.data.pairs_images import image_files, is_file
 from advfast.data.pairs_labels import labels_from_text
 from advfast.data.pairs_source import Source
 from advfast.data.pairs_split import Blame, named_split
@@ -35,7 +35,7 @@ def read_csv(path: Path) -> Source:
     names = [name.replace("\\", "/") for name in cells["image"]]
     roots = path.parent, path.parent / "images"
     root = next((root for root in roots if is_file(root / names[0])), path.parent)
-    images = ImageFiles([root / name for name in names], blame("image"))
+    images = image_files([root / name for name in names], blame("image"))
 
     parts = cells.get("split", [])
     own_split = partial(named_split, parts, blame("split")) if any(parts) else None

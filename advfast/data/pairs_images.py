@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from advfast.data.images import read_image, resize_and_crop
+from advfast.data.images import ImageFiles, UnreadableImage, resize_and_crop
 from advfast.data.pairs_arrays import along, blocks, check_numbers, read_matrix
 from advfast.data.pairs_split import Blame
 from advfast.errors import InputError
@@ -19,18 +19,11 @@ from advfast.errors import InputError
 _PROBES = 16  # slices that decide between 0 to 1 and 0 to 255
 
 
-class ImageFiles:
-    def __init__(self, paths: Sequence[Path], blame: Blame) -> None:
-        for index, path in enumerate(paths):
-            if not is_file(path):
-                raise blame(index, f"there is no file {path}")
-        self.paths = [path.absolute() for path in paths]
-
-    def __len__(self) -> int:
-        return len(self.paths)
-
-    def __call__(self, row: int, size: int) -> np.ndarray:
-        return read_image(self.paths[row], size)
+def image_files(paths: Sequence[Path], blame: Blame) -> ImageFiles:
+    for index, path in enumerate(paths):
+        if not is_file(path):
+            raise blame(index, f"there is no file {path}")
+    return ImageFiles(Path.cwd(), [str(path.absolute()) for path in paths])
 
 
 def is_file(path: Path) -> bool:
@@ -67,7 +60,11 @@ class Pixels:
         with self._lock:
             if self._scattered:
                 self._array, self._scale, self._scattered = self._gathered(), 1, False
-        pixels = self._bytes(along(self._item_axis, range(len(self))[row])).transpose(self._to_hwc)
+        try:
+            pixels = self._bytes(along(self._item_axis, range(len(self))[row]))
+        except InputError as error:
+            raise UnreadableImage(f"cannot read image {row} (from 0): {error}") from None
+        pixels = pixels.transpose(self._to_hwc)
         pixels = np.broadcast_to(pixels, (*pixels.shape[:2], 3))
         return resize_and_crop(Image.fromarray(np.ascontiguousarray(pixels)), size)
 

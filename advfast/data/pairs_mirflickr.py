@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from advfast.data.pairs_images import ImageFiles
+from advfast.data.pairs_images import image_files
 from advfast.data.pairs_labels import Labels
 from advfast.data.pairs_source import Source, read_lines
 from advfast.errors import InputError
@@ -42,7 +42,7 @@ def read_mirflickr(folder: Path, root: Path) -> Source:
     paths = [root / f"im{number}.jpg" for number in captions]
     labels = np.array([[number in ids for ids in members.values()] for number in captions])
     return Source(
-        ImageFiles(paths, lambda _, problem: InputError(problem)),
+        image_files(paths, lambda _, problem: InputError(problem)),
         list(captions.values()),
         Labels(labels, list(members)),
         vocabulary=vocabulary,

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from advfast.data.pairs_images import ImageFiles, Pixels
+from advfast.data.images import ImageFiles
+from advfast.data.pairs_images import Pixels
 from advfast.data.pairs_labels import Labels
 from advfast.data.pairs_split import Blame, Split
 from advfast.data.pairs_words import Tokenise, words_in

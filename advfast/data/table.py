@@ -16,6 +16,10 @@ MAX_BYTES = 1 << 30
 _HEADER_WITHIN = 50  # rows
 
 
+class NoHeader(InputError):
+    """No row near the top has the headings that are needed."""
+
+
 @dataclass(frozen=True)
 class Table:
     path: Path
@@ -31,6 +35,17 @@ def plain_name(text: str) -> str:
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", text).casefold())
 
 
+def read_text(path: Path) -> str:
+    if not path.exists():
+        raise InputError(f"there is no file {path}")
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is larger than {MAX_BYTES >> 20} MiB")
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text: save it as CSV UTF-8") from None
+
+
 def read_table(
     path: Path, columns: Mapping[str, Sequence[str]], optional: Sequence[str] = ()
 ) -> Table:
@@ -39,10 +54,8 @@ def read_table(
     Cells may be separated by commas, semicolons, tabs or bars. Rows above the header, empty rows,
     repeats of the header and spaces around cells are ignored.
     """
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path} is larger than {MAX_BYTES >> 20} MiB")
+    text = read_text(path)
     try:
-        text = path.read_text(encoding="utf-8-sig")
         for separator in ",;\t|":
             reader = partial(
                 csv.reader, io.StringIO(text), delimiter=separator, skipinitialspace=True
@@ -52,12 +65,10 @@ def read_table(
                 if places.keys() >= columns.keys() - set(optional):
                     rows = _numbered(path, reader(strict=True), number)
                     return _table(path, header, places, rows)
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text: save it as CSV UTF-8") from None
     except csv.Error as error:
         raise InputError(f"{path} is not a CSV file: {error}") from None
     needed = (" or ".join(names) for field, names in columns.items() if field not in optional)
-    raise InputError(f"{path} needs a UTF-8 header row with these columns: {'; '.join(needed)}")
+    raise NoHeader(f"{path} needs a UTF-8 header row with these columns: {'; '.join(needed)}")
 
 
 def _numbered(

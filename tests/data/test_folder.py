@@ -1,7 +1,12 @@
+import random
+from pathlib import PurePath
+
+import numpy as np
 import pytest
 
 from advfast.data.classes import class_index
 from advfast.data.folder import ImageFolder
+from advfast.data.labels import check_not_shifted
 from advfast.errors import InputError
 from tests.toys import write_images
 
@@ -68,6 +73,12 @@ def test_folders_are_never_guessed(tmp_path, folders, classes, message):
         "ImageId,TrueLabel,TargetClass\nb,2,9\na,25,9\nabsent,1,1\n",
         "\ufeffMy labels\r\n\r\nFile ; CLASS\r\nA.PNG;24,0\r\n;\r\nimages\\b.jpg; 1\r\n",
         'label\tfilename\n"great grey owl"\ta\nn01443537\t./images/b\n',
+        "ImageId,PredictionString\nb,n01443537 1 2 3 4 \na,n01622779 5 6 7 8 n01622779 1 1 9 9 \n",
+        "a.png 24\nb.JPG 1\n",
+        "\ufeffMy own labels\r\n\r\nname  index\r\nb   n01443537\r\n# a 3\r\na 24 \r\n",
+        "image TrueLabel\na 25\nb 2",
+        '"a.png";24,0;\n;;\n"b.JPG";1,0;\n',
+        "name,index\na,24\nb,1\n",
     ],
 )
 def test_labels_from_a_table(tmp_path, text):
@@ -86,7 +97,14 @@ def test_labels_from_a_table(tmp_path, text):
         (b"ImageId,TrueLabel\nx/a,0\n", "outside 1 to 1000"),
         (b"image,label\nx/a,1,5\n", "row 2: 3 cells"),
         (b"image,label,Label\n", "two columns"),
-        (b"x/a,1\n", "header row"),
+        (b"x/a,1\n", "no label for y/a.png"),
+        (b"image,width\nx/a,1\ny/a,2\n", "header row"),
+        (b"image target\nx/a 1\ny/a 2\n", "header row"),
+        (b"index,image,score\n0,x/a,1\n1,y/a,2\n", "header row"),
+        (b"490\n361\n", "lines of `name index`"),
+        (b"x/a 1\ny/a 1000\n", "row 2.*count from 1"),
+        (b"x/a 1\ny/a\n", "row 2"),
+        (b"ImageId,PredictionString\nx/a,n01443537 1 2 3 4 n01622779 1 2 3 4\n", "one class"),
         (b'image,label\n"x/a,1\ny/a,2\n', "row 2: check its quotes"),
         (b"image,label\n\xe9,1\n", "UTF-8"),
     ],
@@ -136,3 +154,45 @@ def test_a_part_keeps_its_labels_and_output_names(tmp_path):
     assert (part.read(0, 32) == folder.read(2, 32)).all()
     with pytest.raises(InputError, match="none of the images"):
         folder.select([])
+
+
+def test_names_in_a_list(tmp_path):
+    write_images(tmp_path / "val", ["cafe\u0301.jpg", "img 1.png", "x, y.png", "z.png"])
+    text = "x, y.png 3\ncaf\u00e9.jpg 0\nimg 1 2\nval/z.png 1\n"
+    (tmp_path / "val.txt").write_text(text, encoding="utf-8")
+    assert ImageFolder(tmp_path / "val").labels(4, tmp_path / "val.txt") == [0, 2, 3, 1]
+
+
+def test_output_names_never_clash(tmp_path):
+    draw = random.Random(0)
+    parts = [f"a{one}{two}" for one in ("", ".png", ".jpg") for two in (".png", ".jpg")]
+    for trial in range(150):
+        root = tmp_path / str(trial)
+        for part in draw.sample(parts, draw.randint(1, len(parts))):
+            path = root / part / "b.jpg" if draw.random() < 0.3 else root / part
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+        folder = ImageFolder(root)
+        outputs = set(map(PurePath, folder.png_names()))
+        assert len(outputs) == len(folder)
+        assert not outputs & {output.parent for output in outputs}
+
+
+@pytest.mark.parametrize(("shift", "fix"), [(1, "subtracted from"), (-1, "added to")])
+@pytest.mark.parametrize(("classes", "accuracy"), [(1000, 0.35), (10, 0.9), (2, 1)])
+def test_labels_that_are_off_by_one(shift, fix, classes, accuracy):
+    draw = np.random.default_rng(0)
+    labels, guesses = draw.integers(0, classes, (2, 200))
+    predictions = np.where(draw.random(200) < accuracy, labels, guesses)
+    check_not_shifted(predictions, labels)
+    with pytest.raises(InputError, match=f"off by one: net gets .* of 200 .* 1 {fix}"):
+        check_not_shifted(predictions, labels + shift, "net")
+
+
+def test_a_poor_model_is_not_blamed_on_the_labels():
+    draw = np.random.default_rng(0)
+    for classes in (2, 4, 10, 1000):
+        for count in (1, 5, 30, 300):
+            assert check_not_shifted(*draw.integers(0, classes, (2, count))) is None
+    assert check_not_shifted([3] * 100, [2] * 100) is None
+    assert check_not_shifted([3] * 100, [2] * 80 + [1] * 20) is None
