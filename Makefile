@@ -1,11 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
+EXTRAS ?= dev
 
-.PHONY: build demo test lint bench gpu-check check-installed
+.PHONY: build demo test lint bench sanitize gpu-check check-installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -e '.[dev]'
+	$(BIN)/pip install -e '.[$(EXTRAS)]'
 	touch $@
 
 build: .venv/installed
@@ -25,6 +26,22 @@ lint: .venv/installed
 
 bench: build
 	$(BIN)/pytest -q bench
+
+# The C++ kernels' tests under AddressSanitizer and UBSan, with GCC on Linux. They run in a copy, so
+# the ordinary build stays as it is. Python itself is not instrumented, so the runtime is preloaded,
+# with libstdc++ for it to find the exceptions.
+SANITIZED := build/sanitize
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
+KERNEL_TESTS := tests/ops $(addprefix tests/retrieval/test_,inputs.py metrics.py search.py)
+sanitize: .venv/installed
+	mkdir -p $(SANITIZED)
+	cd $(SANITIZED) && rm -rf advfast csrc kernels tests
+	cp -pR advfast csrc kernels tests setup.py pyproject.toml README.md LICENSE $(SANITIZED)
+	cd $(SANITIZED) && NVCC= CXXFLAGS='-O1 -g1 $(SANITIZERS)' LDFLAGS='$(SANITIZERS)' \
+	"$(abspath $(BIN))/python" setup.py -q build_ext --inplace
+	cd $(SANITIZED) && ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	"$(abspath $(BIN))/python" -m pytest -q --capture=sys -k 'not triton and not compile' $(KERNEL_TESTS)
 
 # Uses the installed torch and needs no network. The package goes in a folder of its own, so the
 # environment is left as it was.
