@@ -69,6 +69,8 @@ def _listed(path: Path, classes: int) -> dict[str, int]:
             raise table.error(number, "label", f"{error}{hint}") from None
         parts = same_name(row["image"]).replace("\\", "/").split("/")
         key = "/".join(part for part in parts if part not in ("", "."))
+        if not key:
+            raise table.error(number, "image", "the image's name is missing")
         if listed.setdefault(key, label) != label:
             raise table.error(number, "image", f"{row['image']} has two different labels")
     return listed
@@ -101,17 +103,17 @@ def _read_list(path: Path, no_header: NoHeader) -> Table:
     top = [line for _, line in lines[:_FIRST_LINES]]
     separator = max("\t;|, ", key=lambda mark: sum(is_row(line, mark) for line in top))
     start = next((n for n, line in enumerate(top) if is_row(line, separator)), None)
-    problem = InputError(f"{no_header}; or else only lines of `name index`")
+    problem = f"{no_header}; or else only lines of `name index`"
     if start is None:
-        raise problem
+        raise InputError(problem)
     headings = {"image": "name", "label": "index"}
-    for line in top[:start]:
+    for number, line in lines[:start]:
         # A title may stand above the list, but a header must say that the numbers are labels.
         found = dict(zip(headings, cells(line, separator), strict=True))
         if all(plain_name(cell) in _LIST_HEADINGS[field] for field, cell in found.items()):
             headings = found
         elif found["image"] and (separator != " " or len(line.split()) == 2):
-            raise problem
+            raise InputError(f"{problem}, and row {number} is neither: {line[:80]!r}")
     rows = [(n, dict(zip(headings, cells(line, separator), strict=True))) for n, line in lines]
     return Table(path, headings, rows[start:])
 

@@ -2,9 +2,8 @@
 
 import os
 import random
-import threading
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.util import find_spec
 
@@ -79,7 +78,8 @@ class TrainingImages:
         self._cache = ImageCache(len(self._rows) if cache else 0, size, self._staging)
         self._unreadable: dict[int, tuple[int, UnreadableImage]] = {}  # with the file's stamp
         self._sampled = False
-        self._lock = threading.Lock()
+        # Only the one worker touches the cache. The threads end when the loader is collected.
+        self._worker, self._pool = ThreadPoolExecutor(1), ThreadPoolExecutor(decoding_threads())
         self.skipped: dict[int, str] = {}
 
     def batches(self, order: Iterable[Iterable[int]]) -> Iterator[tuple[list[int], Tensor]]:
@@ -87,52 +87,48 @@ class TrainingImages:
 
         `order` is read a few batches ahead. Further calls share the cache.
         """
-        with ThreadPoolExecutor(decoding_threads()) as pool, ThreadPoolExecutor(1) as worker:
-            started = (worker.submit(self._batch, list(map(int, batch)), pool) for batch in order)
-            for future in ahead(started):
-                indices, pixels, errors = future.result()
-                for index, error in errors.items():
-                    if index not in self.skipped:
-                        self.skipped[index] = str(error)
-                        warn_skipped(error)
-                yield indices, pixels.to(self._device)
+        started = (self._worker.submit(self._batch, list(map(int, batch))) for batch in order)
+        for future in ahead(started):
+            indices, pixels, errors = future.result()
+            for index, error in errors.items():
+                if index not in self.skipped:
+                    self.skipped[index] = str(error)
+                    warn_skipped(error)
+            yield indices, pixels.to(self._device)
 
-    def _batch(
-        self, asked: list[int], pool: Executor
-    ) -> tuple[list[int], Tensor, dict[int, UnreadableImage]]:
-        with self._lock:
-            found = self._fetch(asked, pool)
-            errors = {i: error for i, error in found.items() if isinstance(error, UnreadableImage)}
-            if errors and not self._sampled:
-                self._check_most_readable(pool)
-            used = [self._stand_in(i, found, pool) if i in errors else i for i in asked]
-            pixels = stacked([found[index] for index in used], self._staging)
-            self._cache.trim()
-            return used, pixels, errors
+    def _batch(self, asked: list[int]) -> tuple[list[int], Tensor, dict[int, UnreadableImage]]:
+        found = self._fetch(asked)
+        errors = {i: error for i, error in found.items() if isinstance(error, UnreadableImage)}
+        if errors and not self._sampled:
+            self._check_most_readable()
+        used = [self._stand_in(index, found) if index in errors else index for index in asked]
+        pixels = stacked([found[index] for index in used], self._staging)
+        self._cache.trim()
+        return used, pixels, errors
 
-    def _stand_in(self, index: int, found: dict[int, _Outcome], pool: Executor) -> int:
+    def _stand_in(self, index: int, found: dict[int, _Outcome]) -> int:
         """The first readable image of a random sequence that the index seeds."""
         draws = random.Random(index)
         for _ in range(_SAMPLE):
             other = int(draws.random() * len(self._rows))  # randrange may change with Python
             if other not in found:
-                found |= self._fetch([other], pool)
+                found |= self._fetch([other])
             if not isinstance(found[other], UnreadableImage):
                 return other
         raise InputError(f"the images can no longer be read: {found[index]}")
 
-    def _check_most_readable(self, pool: Executor) -> None:
+    def _check_most_readable(self) -> None:
         """By a fixed sample, so that every rank and every resumed run decides alike."""
         count = len(self._rows)
         sample = random.Random(0).sample(range(count), min(count, _SAMPLE))
-        errors = [e for e in self._fetch(sample, pool).values() if isinstance(e, UnreadableImage)]
+        errors = [e for e in self._fetch(sample).values() if isinstance(e, UnreadableImage)]
         if 2 * len(errors) > len(sample):
             raise InputError(
                 f"most images are unreadable, {len(errors)} of the {len(sample)} tried: {errors[0]}"
             )
         self._sampled = True
 
-    def _fetch(self, indices: list[int], pool: Executor) -> dict[int, _Outcome]:
+    def _fetch(self, indices: list[int]) -> dict[int, _Outcome]:
         found: dict[int, _Outcome] = {}
         stamps = {index: self._stamp(index) for index in indices}
         for index, stamp in stamps.items():
@@ -141,7 +137,7 @@ class TrainingImages:
             elif index in self._unreadable and self._unreadable[index][0] == stamp:
                 found[index] = self._unreadable[index][1]
         new = [index for index in stamps if index not in found]
-        decoded = self._decode([int(self._rows[index]) for index in new], pool)
+        decoded = self._decode([int(self._rows[index]) for index in new])
         for index, outcome in zip(new, decoded, strict=True):
             found[index] = outcome
             if isinstance(outcome, UnreadableImage):
@@ -160,8 +156,9 @@ class TrainingImages:
             return 0
         return hash((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
-    def _decode(self, rows: list[int], pool: Executor) -> list[_Outcome]:
-        found: dict[int, _Outcome] = {**self._dali(rows, pool)} if self._dali else {}
+    def _decode(self, rows: list[int]) -> list[_Outcome]:
+        found: dict[int, _Outcome] = {**self._dali(rows, self._pool)} if self._dali else {}
         rest = [row for row in rows if row not in found]
-        found |= zip(rest, pool.map(partial(attempt, self._read, self._size), rest), strict=True)
+        decoded = self._pool.map(partial(attempt, self._read, self._size), rest)
+        found |= zip(rest, decoded, strict=True)
         return [found[row] for row in rows]

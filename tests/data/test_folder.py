@@ -101,6 +101,8 @@ def test_labels_from_a_table(tmp_path, text):
         (b"image,width\nx/a,1\ny/a,2\n", "header row"),
         (b"image target\nx/a 1\ny/a 2\n", "header row"),
         (b"index,image,score\n0,x/a,1\n1,y/a,2\n", "header row"),
+        (b"x/a,NaN\ny/a,2\n", "row 1 is neither"),
+        (b"image,label\n,1\n", "row 2.*name is missing"),
         (b"490\n361\n", "lines of `name index`"),
         (b"x/a 1\ny/a 1000\n", "row 2.*count from 1"),
         (b"x/a 1\ny/a\n", "row 2"),

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections import Counter
 from itertools import islice
 from types import SimpleNamespace
@@ -37,12 +38,13 @@ def folder(tmp_path):
 
 
 @pytest.fixture
-def decodes(monkeypatch):
+def decodes(folder, monkeypatch):
     """How often each file was decoded."""
     counts, read = Counter(), images.read_image
 
     def counted(path, size):
-        counts.update([os.path.basename(path)])
+        if os.path.dirname(path) == str(folder.root):  # not an earlier test's reading ahead
+            counts.update([os.path.basename(path)])
         return read(path, size)
 
     monkeypatch.setattr(images, "read_image", counted)
@@ -216,3 +218,14 @@ def test_without_dali(monkeypatch):
     assert pick_decoder(torch.device("cuda")) == "pillow"
     with pytest.raises(InputError, match=r"advfast\[dali\]"):
         pick_decoder(torch.device("cuda"), "dali")
+
+
+def test_an_abandoned_loader_ends_its_threads(folder):
+    before = set(threading.enumerate())
+    batches = TrainingImages(folder.read, COUNT, SIZE).batches(shuffled(COUNT, 4, 0))
+    next(batches)
+    started = set(threading.enumerate()) - before
+    del batches
+    for thread in started:
+        thread.join(30)
+    assert {thread.is_alive() for thread in started} == {False}
