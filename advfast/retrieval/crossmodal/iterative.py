@@ -1,6 +1,7 @@
 """The iterative baselines. Each is a loss per query, which one batched loop minimises."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -13,8 +14,11 @@ from advfast.retrieval.crossmodal.target import Target
 
 # As shares of the budget.
 PGD_STEP, ADAM_RATE = 0.25, 0.2
+# A few words flip only the bits that are nearly undecided, and a sharper tanh singles those out.
+WORD_SOFTNESS = 0.25
 KEEP = 0.1  # DACM-style's weight on the part of the code that it keeps
 
+Codes = Callable[[], Tensor]  # of the clean queries, which only DACM-style pays for
 # From relaxed codes and the perturbation to a loss per query.
 Objective = Callable[[Tensor, Tensor], Tensor]
 
@@ -24,13 +28,13 @@ def _contrast(codes: Tensor, similar: Tensor) -> Tensor:
     return (row_shares(similar) - row_shares(~similar)) @ codes
 
 
-def pgd(target: Target, modality: str, x: Tensor, similar: Tensor) -> Objective:
+def pgd(target: Target, modality: str, clean: Codes, similar: Tensor) -> Objective:
     """Away from the code that best stands for the query's labels, as in SAAT."""
     anchor = _contrast(target.train_codes[OTHER[modality]], similar).sign()
     return lambda codes, delta: (codes * anchor).mean(1)
 
 
-def cmla(target: Target, modality: str, x: Tensor, similar: Tensor) -> Objective:
+def cmla(target: Target, modality: str, clean: Codes, similar: Tensor) -> Objective:
     """The cross-modal likelihood reversed, and the same-modality one kept."""
     same, other = target.train_codes[modality], target.train_codes[OTHER[modality]]
     return lambda codes, delta: (
@@ -40,17 +44,17 @@ def cmla(target: Target, modality: str, x: Tensor, similar: Tensor) -> Objective
     )
 
 
-def dacm(target: Target, modality: str, x: Tensor, similar: Tensor) -> Objective:
+def dacm(target: Target, modality: str, clean: Codes, similar: Tensor) -> Objective:
     """Reverse the part of the code that both modalities share, and keep the rest."""
     shared = F.normalize(
         _contrast(target.train_codes["image"] + target.train_codes["text"], similar)
     )
     with torch.no_grad():
-        clean = target.relaxed(modality, x)
+        before = clean()
 
     def objective(codes: Tensor, delta: Tensor) -> Tensor:
-        along = ((codes - clean) * shared).sum(1, keepdim=True)
-        rest = (codes - clean - along * shared).square().mean(1)
+        along = ((codes - before) * shared).sum(1, keepdim=True)
+        rest = (codes - before - along * shared).square().mean(1)
         return along[:, 0] / codes.shape[1] ** 0.5 + KEEP * rest + delta.square().flatten(1).mean(1)
 
     return objective
@@ -69,14 +73,17 @@ def iterate(
     labels: Tensor,
 ) -> Iterator[Tensor]:
     """Yield each query's best result so far after each of the increasing iteration `counts`."""
-    objective = OBJECTIVES[method](target, modality, x, share_a_label(labels, target.train_labels))
+    softness = WORD_SOFTNESS if isinstance(budget, Words) else 1.0
+    similar = share_a_label(labels, target.train_labels)
+    clean = partial(target.relaxed, modality, x, softness)
+    objective = OBJECTIVES[method](target, modality, clean, similar)
     wish = torch.zeros_like(x, requires_grad=True)
     adam = torch.optim.Adam([wish], ADAM_RATE, eps=1e-15, fused=True)
     best, lowest = x, x.new_full((len(x),), torch.inf)
     for done in range(counts[-1] + 1):
         with torch.enable_grad():
             adversarial = budget.apply(x, wish)
-            loss = objective(target.relaxed(modality, adversarial), adversarial - x)
+            loss = objective(target.relaxed(modality, adversarial, softness), adversarial - x)
         better = (loss < lowest).view(-1, *[1] * (x.dim() - 1))
         best, lowest = adversarial.detach().where(better, best), loss.detach().minimum(lowest)
         if done in counts:

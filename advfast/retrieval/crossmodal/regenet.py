@@ -35,6 +35,7 @@ SOFTNESS = 8.0  # keeps a gradient on the queries that the model is surest of
 MAX_CLASSES = 1000  # each has a pattern of a query's size
 _RATE, _DISCRIMINATOR_RATE, _FADE, _CROP = 2e-4, 2e-4, 0.2, 0.4
 _PATTERN = {"lr": 0.25, "betas": (0.0, 0.99), "weight_decay": 0.03}
+_KEPT_WORDS, _ADDED_WORDS = 0.5, 0.3
 _CACHED_IMAGES = 8192
 
 
@@ -103,6 +104,9 @@ class Training:
         self.target, self.budgets, self.settings = target, budgets, settings
         self.shapes = {m: query_shape(target.pairs, m, target.size) for m in budgets}
         self.spans = {m: _span(target.pairs, m) for m in budgets}
+        pairs = target.pairs
+        self.bag_of_words = pairs.bag_of_words
+        self.word_shares = torch.from_numpy(pairs.texts[pairs.train].mean(0)).to(target.device)
         classes, codes = target.train_labels.shape[1], target.train_codes
         self.model = Generators(settings, self.shapes, classes)
         self.critics = nn.ModuleDict(
@@ -135,6 +139,8 @@ class Training:
     ) -> Iterator[tuple[str, Tensor, Optimizer]]:
         clean, labels = batch
         clean = {m: _augmented(x, done) if x.dim() == 4 else x for m, x in clean.items()}
+        if "text" in clean and self.bag_of_words:
+            clean["text"] = _reworded(clean["text"], self.word_shares)
         decoy, guide, slots = self.model.guidance(labels)
         fakes, features = {}, []
         for m, x in clean.items():
@@ -184,6 +190,14 @@ def _augmented(images: Tensor, done: float) -> Tensor:
     """Random crops, flips and colours. A pattern would otherwise memorise its class's images."""
     params = sample_views(len(images), crop=_CROP, device=images.device)
     return faded(sic_views(images, params).chunk(3)[1], _FADE, done)
+
+
+def _reworded(texts: Tensor, shares: Tensor) -> Tensor:
+    """Words dropped and added at random. The model knows its training texts by heart, so on those
+    a generator learns little about the doubtful ones that it will meet.
+    """
+    draws = torch.rand_like(texts)
+    return torch.where(texts > 0, draws < _KEPT_WORDS, draws < _ADDED_WORDS * shares).to(texts)
 
 
 def _span(pairs: Pairs, modality: str) -> float:

@@ -9,7 +9,7 @@ from advfast.retrieval.crossmodal import ReGeNet, attack
 from advfast.retrieval.crossmodal.budgets import Box, Words
 from advfast.retrieval.crossmodal.decoys import Decoys
 from advfast.retrieval.crossmodal.losses import likelihood
-from advfast.retrieval.crossmodal.regenet import PULL, SOFTNESS, Settings, Training
+from advfast.retrieval.crossmodal.regenet import PULL, SOFTNESS, Settings, Training, _reworded
 
 
 def test_decoys_are_disjoint_from_every_label_set():
@@ -36,6 +36,7 @@ def test_losses_follow_their_formulas(target):
     budget, rows = Box(0.5, bounded=True), target.pairs.train[:6]
     training = Training(target, {"text": budget}, Settings(gamma=2, phi=3))
     (x,), y = target.load("text", [rows]), target.labels(rows)
+    training.bag_of_words = False  # so that the texts go in as they are
     critic_loss, generator_loss = (loss for _, loss, _ in training.losses(({"text": x}, y), 1.0))
 
     decoy, guide, slots = training.model.guidance(y)
@@ -62,6 +63,11 @@ def test_losses_follow_their_formulas(target):
     reconstruction = (fake - x).square().mean() + 0.1 * (codes - codes.sign()).square().mean()
     expected = relevance + 2 * reconstruction + 3 * judged(fake, decoy, 0.0)
     torch.testing.assert_close(generator_loss, expected)
+
+
+def test_training_texts_lose_half_their_words_and_gain_common_ones():
+    texts = _reworded(torch.tensor([1.0, 0, 0]).expand(20_000, 3), torch.tensor([0.1, 0.5, 0]))
+    torch.testing.assert_close(texts.mean(0), torch.tensor([0.5, 0.15, 0]), atol=0.01, rtol=0)
 
 
 @pytest.mark.parametrize("parts", [{}, {"gcn": False}, {"label_network": False}], ids=str)
