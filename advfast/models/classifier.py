@@ -1,19 +1,19 @@
-"""Classifiers from timm, from local weights or from the user, with their preprocessing."""
+"""Classifiers from timm, transformers, local weights or the user, with their preprocessing."""
 
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import timm
 import torch
 import torch.nn.functional as F
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from advfast.errors import InputError
 from advfast.models.frozen import frozen_copy, optimise
+from advfast.models.hugging_face import load_transformers
+from advfast.models.weights import read_weights
 from advfast.ops.precision import autocast
 
 # Activations of more images leave the cache, and are fresh pages at every call.
@@ -36,6 +36,19 @@ class Classifier:
 
 
 ClassifierLike = str | nn.Module | Classifier
+
+
+def load_classifier(spec: str) -> Classifier:
+    """A name with a slash, such as `google/vit-base-patch16-224` or `./mine`, is transformers'."""
+    name = spec.strip()
+    if "/" not in (head := name.partition("=")[0]) or ":" in head or head.startswith("timm/"):
+        return load_timm(name.removeprefix("timm/"))
+    try:
+        return Classifier(*load_transformers(name), name=name)
+    except ImportError as error:
+        raise InputError(f"{name} needs `pip install transformers`: {error}") from error
+    except Exception as error:  # the hub and transformers each raise their own kinds
+        raise InputError(f"cannot load {name}: {' '.join(str(error).split())[:300]}") from error
 
 
 def load_timm(spec: str) -> Classifier:
@@ -64,12 +77,7 @@ def _full_name(name: str) -> str:
 
 
 def _with_weights(name: str, file: Path) -> nn.Module:
-    safe = file.suffix.lower() == ".safetensors"
-    state: Any = (
-        load_file(file) if safe else torch.load(file, map_location="cpu", weights_only=True)
-    )
-    state = state.get("state_dict", state)
-    state = {key.removeprefix("module."): value for key, value in state.items()}
+    state = read_weights(file)
     config = timm.get_pretrained_cfg(name)
     head = state.get(f"{config.classifier}.weight") if config else None
     model = timm.create_model(name, num_classes=None if head is None else len(head))
@@ -84,7 +92,7 @@ class FrozenClassifier:
         self, source: ClassifierLike, device: torch.device, dtype: torch.dtype = torch.float32
     ) -> None:
         if isinstance(source, str):
-            source = load_timm(source)
+            source = load_classifier(source)
         elif isinstance(source, nn.Module):
             source = Classifier(source)
         config = getattr(source.module, "pretrained_cfg", {})
@@ -92,7 +100,7 @@ class FrozenClassifier:
         self.size: int = source.size or config.get("input_size", [224])[-1]
         self.mean = _channels(source.mean, config.get("mean", (0, 0, 0)))
         self.std = _channels(source.std, config.get("std", (1, 1, 1)))
-        self.dtype = dtype
+        self.dtype, self.source = dtype, source.module
 
         model = frozen_copy(source.module).to(device)
         self.fingerprint = _fingerprint(model)
@@ -117,6 +125,9 @@ class FrozenClassifier:
     def normalise(self, images: Tensor) -> Tensor:
         normalised = (images - self._statistics[0]) / self._statistics[1]
         return normalised.contiguous(memory_format=torch.channels_last)
+
+    def denormalise(self, normalised: Tensor) -> Tensor:
+        return normalised * self._statistics[1] + self._statistics[0]
 
     def logits(self, normalised: Tensor) -> Tensor:
         """For a batch that is already at the model's size and normalisation."""

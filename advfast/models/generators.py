@@ -46,13 +46,13 @@ class UNet(nn.Module):
 
 
 class _Residual(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, dropout: float) -> None:
         super().__init__()
         self.block = nn.Sequential(
             nn.ReflectionPad2d(1),
             nn.Conv2d(width, width, 3, bias=False),
             *_norm_relu(width),
-            nn.Dropout(0.5),
+            nn.Dropout(dropout),
             nn.ReflectionPad2d(1),
             nn.Conv2d(width, width, 3, bias=False),
             nn.BatchNorm2d(width),
@@ -65,7 +65,7 @@ class _Residual(nn.Module):
 class ResNetGenerator(nn.Sequential):
     """The generator of CDA, TTP and M3D, under the names that their checkpoints use."""
 
-    def __init__(self, width: int = 64, inputs: int = 3) -> None:
+    def __init__(self, width: int = 64, inputs: int = 3, dropout: float = 0.5) -> None:
         super().__init__()
         first = nn.Conv2d(inputs, width, 7, bias=False)
         self.block1 = nn.Sequential(nn.ReflectionPad2d(3), first, *_norm_relu(width))
@@ -73,7 +73,7 @@ class ResNetGenerator(nn.Sequential):
             down = nn.Conv2d(w, 2 * w, 3, stride=2, padding=1, bias=False)
             self.add_module(name, nn.Sequential(down, *_norm_relu(2 * w)))
         for index in range(1, 7):
-            self.add_module(f"resblock{index}", _Residual(4 * width))
+            self.add_module(f"resblock{index}", _Residual(4 * width, dropout))
         for name, w in (("upsampl1", 2 * width), ("upsampl2", width)):
             up = nn.ConvTranspose2d(2 * w, w, 3, stride=2, padding=1, output_padding=1, bias=False)
             self.add_module(name, nn.Sequential(up, *_norm_relu(w)))
@@ -93,6 +93,3 @@ class ResNetGenerator(nn.Sequential):
 def _cropped(x: Tensor, like: Tensor) -> Tensor:
     """Odd sizes come back from a stride-2 round trip a little larger."""
     return x if x.shape[2:] == like.shape[2:] else x[:, :, : like.shape[2], : like.shape[3]]
-
-
-NETWORKS: dict[str, type[UNet | ResNetGenerator]] = {"unet": UNet, "resnet": ResNetGenerator}

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from advfast.models.generators import NETWORKS, ResNetGenerator, UNet
+from advfast.models.generators import ResNetGenerator, UNet
 
 
 def count(model):
@@ -16,9 +16,9 @@ def test_sizes_are_the_published_ones():
     assert keys <= resnet.state_dict().keys()
 
 
-@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize("network", [UNet, ResNetGenerator])
 @pytest.mark.parametrize("size", [(32, 32), (37, 18)])
-def test_images_keep_their_shape_and_range(name, size):
-    image = NETWORKS[name](4).image(torch.rand(2, 3, *size))
+def test_images_keep_their_shape_and_range(network, size):
+    image = network(4).image(torch.rand(2, 3, *size))
     assert image.shape == (2, 3, *size)
     assert 0 <= image.min() <= image.max() <= 1
