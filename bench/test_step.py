@@ -14,7 +14,7 @@ from advfast.transfer.generator import Generator
 from advfast.transfer.recipes import RECIPES
 from bench import plain
 
-RECIPE = RECIPES["paper"]
+RECIPE = RECIPES["cbla"]["paper"]
 
 
 def fused(surrogate, clean):

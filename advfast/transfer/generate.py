@@ -7,11 +7,14 @@ import torch
 
 from advfast.data.folder import ImageFolder
 from advfast.data.images import write_png
-from advfast.data.loader import in_order, load_batches
+from advfast.data.loader import in_order, indexed_batches
 from advfast.errors import InputError
+from advfast.models.ensemble import Classifiers
 from advfast.ops.quantise import budget_levels
+from advfast.training.hardware import pick_device
 from advfast.training.progress import progress as show
-from advfast.transfer.attack import DEFAULT_EPS, Attack, as_attack
+from advfast.transfer.adversary import DEFAULT_EPS
+from advfast.transfer.lookup import AttackLike, as_attacks
 
 
 def default_batch_size(device: torch.device) -> int:
@@ -20,12 +23,17 @@ def default_batch_size(device: torch.device) -> int:
 
 
 def generate(
-    run: str | Path | Attack,
+    run: AttackLike,
     *,
     data: str | Path,
     out: str | Path,
     eps: float = DEFAULT_EPS,
     clean_out: str | Path | None = None,
+    skip_unreadable: bool = False,
+    target: int | str | None = None,
+    surrogate: Classifiers | None = None,
+    iterations: int | None = None,
+    seed: int = 0,
     batch_size: int | None = None,
     device: str | torch.device | None = None,
     progress: bool = True,
@@ -33,10 +41,12 @@ def generate(
     """Write `out/<relative path>.png` for each image in `data`, and return those paths.
 
     The budget holds exactly against the preprocessed images, which `clean_out` saves. No file is
-    ever replaced.
+    ever replaced. `run` may be a method that needs no training, as in `evaluate`.
     """
     budget_levels(eps)
-    attack, folder = as_attack(run, device), ImageFolder(data)
+    folder = ImageFolder(data)
+    (attack,) = as_attacks([run], pick_device(device), target, surrogate, iterations, seed)
+    truth = folder.labels(attack.classes) if attack.uses_labels else None
     roots = [Path(root) for root in (out, clean_out) if root is not None]
     if len({root.resolve() for root in roots}) < len(roots):
         raise InputError("the clean images need a folder of their own")
@@ -48,15 +58,18 @@ def generate(
         raise InputError(f"{taken} exists already: choose another folder")
 
     batches = in_order(len(folder), batch_size or default_batch_size(attack.device))
-    images = load_batches(folder.read, batches, attack.size)
+    images = indexed_batches(folder.read, batches, attack.size, skip=skip_unreadable)
+    written: list[Path] = []
     with (
         ThreadPoolExecutor(torch.get_num_threads()) as pool,
         show("generating", progress) as update,
     ):
-        for batch, clean in zip(batches, images, strict=True):
-            adversarial = attack.pixels(clean / 255, eps).cpu()
+        for batch, clean in images:
+            labels = torch.tensor([truth[index] for index in batch]) if truth else None
+            adversarial = attack.pixels(clean / 255, eps, labels).cpu()
             for group, pixels in zip(paths, (adversarial, clean), strict=False):
                 rows = pixels.permute(0, 2, 3, 1).numpy()
-                list(pool.map(write_png, group[batch.start : batch.stop], rows))
-            update(batch.stop / len(folder), f"{batch.stop} images")
-    return paths[0]
+                list(pool.map(write_png, [group[index] for index in batch], rows))
+            written += [paths[0][index] for index in batch]
+            update((batch[-1] + 1) / len(folder), f"{len(written)} images")
+    return written

@@ -1,11 +1,10 @@
-"""The settings of a CBLA training, and the two named sets of them."""
+"""The settings of a training, and the two named sets of them for each method."""
 
 import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from advfast.errors import InputError
-from advfast.models.generators import NETWORKS
 from advfast.ops.checks import check_eps
 from advfast.ops.sample_views import DEFAULT_STRENGTH, check_view_settings
 from advfast.training.loop import Length
@@ -28,6 +27,8 @@ class Recipe:
     betas: tuple[float, float] = (0.5, 0.999)
     decay: bool = False
     fade: float = 1.0  # the contrast of the training images at the start
+    sigma: float | None = 2.0
+    dropout: float = 0.5  # in the ResNet generator
 
     def __post_init__(self) -> None:
         check_eps(self.eps)
@@ -35,8 +36,8 @@ class Recipe:
         for name, allowed in (
             ("loss", ("cosine", "ce", "logit")),
             ("views", ("sic", "none")),
-            ("generator", tuple(NETWORKS)),
-            ("predicts", ("image", "delta")),
+            ("generator", ("unet", "resnet", "none")),
+            ("predicts", ("image", "scaled", "delta")),
         ):
             if (value := getattr(self, name)) not in allowed:
                 raise InputError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
@@ -45,40 +46,64 @@ class Recipe:
                 raise InputError(f"{name} must be above 0, not {value}")
         if not 0 <= self.fade <= 1:
             raise InputError(f"fade must lie in [0, 1], not {self.fade}")
+        if self.generator == "none" and self.predicts != "delta":
+            raise InputError("a generator with no network is the method `pattern`")
         if self.width > MAX_WIDTH:
             raise InputError(f"width may be at most {MAX_WIDTH}, not {self.width}")
 
 
+_FAST = Recipe(
+    eps=16 / 255,
+    crop=0.3,
+    width=16,
+    predicts="delta",
+    batch_size=2,
+    lr=2e-3,
+    betas=(0.9, 0.999),
+    decay=True,
+    fade=0.1,
+)
+_CDA = Recipe(generator="resnet", width=64, lr=2e-4, sigma=None)
+_TTP = replace(_CDA, sigma=1.0, strength=1.0, crop=0.08)
+
 RECIPES = {
-    "paper": Recipe(),
-    "fast": Recipe(
-        eps=16 / 255,
-        crop=0.3,
-        width=16,
-        predicts="delta",
-        batch_size=2,
-        lr=2e-3,
-        betas=(0.9, 0.999),
-        decay=True,
-        fade=0.1,
-    ),
+    "cbla": {"paper": Recipe(), "fast": _FAST},
+    "gap": {"paper": replace(_CDA, predicts="scaled", dropout=0.0), "fast": _FAST},
+    "cda": {"paper": _CDA, "fast": _FAST},
+    "ttp": {"paper": _TTP, "fast": _FAST},
+    "m3d": {"paper": _TTP, "fast": _FAST},
+    "pattern": {
+        "paper": Recipe(generator="none", predicts="delta", decay=True),
+        "fast": replace(_FAST, generator="none"),
+    },
 }
 DEFAULT_LENGTHS = {"paper": Length(epochs=15), "fast": Length(minutes=10)}
+_NO_VIEWS = ("loss", "views", "strength", "crop")
+_UNUSED = {
+    "gap": _NO_VIEWS,
+    "cda": _NO_VIEWS,
+    "ttp": ("loss", "views"),
+    "m3d": ("loss", "views"),
+    "pattern": ("generator", "width", "lr", "betas", "dropout"),
+}
 
 
-def make_recipe(name: str, changes: dict[str, Any]) -> tuple[Recipe, str]:
-    """The named recipe with `changes`, and a title for tables that says what differs."""
-    if name not in RECIPES:
-        raise InputError(f"recipe must be one of {', '.join(RECIPES)}, not {name!r}")
-    base = asdict(RECIPES[name])
+def make_recipe(method: str, name: str, changes: dict[str, Any]) -> tuple[Recipe, str]:
+    """The method's named recipe with `changes`, and a title for tables that says what differs."""
+    if method not in RECIPES:
+        raise InputError(f"method must be one of {', '.join(RECIPES)}, not {method!r}")
+    if name not in RECIPES[method]:
+        raise InputError(f"recipe must be one of {', '.join(RECIPES[method])}, not {name!r}")
+    recipe = RECIPES[method][name]
+    base = {k: v for k, v in asdict(recipe).items() if k not in _UNUSED.get(method, ())}
     if unknown := changes.keys() - base.keys():
-        raise InputError(f"unknown setting {min(unknown)!r}: there are {', '.join(base)}")
+        raise InputError(f"unknown setting {min(unknown)!r}: {method} has {', '.join(base)}")
     differing = [
         f"{key}={255 * value:.3g}/255" if key == "eps" else f"{key}={value}"
         for key, value in changes.items()
         if value != base[key]
     ]
-    if name == "paper" and changes.get("generator") == "resnet":
-        changes = {"width": 64} | changes  # that network's published width
+    if name == "paper" and "generator" in changes:  # each network has its published width
+        changes = {"width": 64 if changes["generator"] == "resnet" else 32} | changes
     title = f"{name} ({', '.join(differing)})" if differing else name
-    return replace(RECIPES[name], **changes), title
+    return replace(recipe, **changes), title

@@ -1,6 +1,6 @@
 """What an evaluation found."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
@@ -30,24 +30,52 @@ class Rate:
 class VictimResult:
     name: str
     white_box: bool
-    clean_accuracy: Rate | None  # None where the images have no labels
-    asr: Rate
+    clean_accuracy: Rate | None  # under the defence; None where the images have no labels
+    asr: Rate  # untargeted, the share that is misclassified
+    accuracy: Rate | None  # under attack
+    # A character an image: 1 for a success, 0 for a failure and - where it does not count.
+    outcomes: str = field(repr=False)
 
     def as_dict(self) -> dict[str, Any]:
-        clean = self.clean_accuracy and self.clean_accuracy.as_dict()
-        return vars(self) | {"clean_accuracy": clean, "asr": self.asr.as_dict()}
+        rates = {name: getattr(self, name) for name in ("clean_accuracy", "asr", "accuracy")}
+        described = {name: rate and rate.as_dict() for name, rate in rates.items()}
+        return {"name": self.name, "white_box": self.white_box} | described
+
+
+@dataclass(frozen=True)
+class Example:
+    """Base64 PNG files, and what a victim took them for."""
+
+    clean: str
+    adversarial: str
+    victim: str
+    before: str
+    after: str
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """One attack at one budget, before one defence."""
+
     run: str
     method: str
     recipe: str
     surrogate: str
-    target: int
+    target: int | None
     target_name: str
     eps: float
     victims: list[VictimResult]
+    seed: int
+    training_set: str
+    length: tuple[float, str] | None
+    data: str
+    images: str  # a digest of their names and labels: equal where results can be paired
+    precision: str
+    defence: str
+    adapted: bool
+    quality: dict[str, float] | None
+    seconds_per_image: float | None = field(compare=False)  # to make it; None for saved ones
+    example: Example | None = field(compare=False, repr=False)
 
     @property
     def black_box_mean(self) -> float | None:
@@ -55,5 +83,6 @@ class Evaluation:
         return fmean(rates) if rates else None
 
     def as_dict(self) -> dict[str, Any]:
+        own = {name: value for name, value in vars(self).items() if name != "example"}
         victims = [victim.as_dict() for victim in self.victims]
-        return vars(self) | {"victims": victims, "black_box_mean": self.black_box_mean}
+        return own | {"victims": victims, "black_box_mean": self.black_box_mean}

@@ -13,10 +13,11 @@ def photos(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def quick_train(photos, tmp_path_factory):
-    def run(**options):
-        defaults = {"target": 0, "surrogate": colour_classifier(), "steps": 2, "width": 2}
+    def run(method="cbla", **options):
+        defaults = {"target": 0, "surrogate": colour_classifier(), "steps": 2}
+        defaults |= {"data": photos} | ({} if method == "pattern" else {"width": 2})
         out = tmp_path_factory.mktemp("run")
-        return train("cbla", data=photos, out=out, progress=False, **defaults | options)
+        return train(method, out=out, progress=False, **defaults | options)
 
     return run
 

@@ -1,7 +1,9 @@
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
+from advfast.data import images
 from advfast.errors import InputError
 from advfast.transfer import Classifier, evaluate, generate
 from advfast.transfer.results import Rate
@@ -77,3 +79,35 @@ def test_known_clean_accuracy(real_data, quick_train):
     (result,) = evaluate(attack, data=real_data / "nips2017", victims="resnet50.tv_in1k")
     assert result.victims[0].clean_accuracy == Rate(454, 500)
     assert result.victims[0].white_box
+
+
+def test_an_unreadable_image_stops_the_scoring_unless_it_is_skipped(attack, tmp_path):
+    data = write_images(tmp_path / "data", ["1/a.png", "3/b.png", "3/c.png"])
+    (data / "1/a.png").write_bytes(b"not a picture")
+    with pytest.raises(InputError, match=r"a\.png"):
+        evaluate(attack, data=data, victims=colour_classifier())
+    options = {"data": data, "skip_unreadable": True}
+    with pytest.warns(UserWarning, match=r"a\.png"):
+        (result,) = evaluate(attack, victims=colour_classifier(), **options)
+    assert result.victims[0].clean_accuracy == result.victims[0].asr == Rate(2, 2)
+    with pytest.warns(UserWarning, match=r"a\.png"):
+        paths = generate(attack, out=tmp_path / "out", **options)
+    assert paths == sorted(tmp_path.glob("out/*/*")) == [tmp_path / f"out/3/{n}.png" for n in "bc"]
+
+
+def test_labels_that_count_from_one_are_refused(attack, tmp_path):
+    for index in range(30):
+        (folder := tmp_path / str(index % 3 + 1)).mkdir(exist_ok=True)
+        Image.new("RGB", (32, 32), ("red", "lime", "blue")[index % 3]).save(folder / f"{index}.png")
+    with pytest.raises(InputError, match="off by one"):
+        evaluate(attack, data=tmp_path, victims=colour_classifier())
+
+
+def test_each_image_is_decoded_and_attacked_once(attack, photos, monkeypatch):
+    decoded, attacked, read, perturb = [], [], images.read_image, attack.perturb
+    monkeypatch.setattr(images, "read_image", lambda *a: decoded.append(a) or read(*a))
+    monkeypatch.setattr(attack, "perturb", lambda x, *a: attacked.extend(x) or perturb(x, *a))
+    victims = [colour_classifier(), colour_classifier(2)]
+    results = evaluate(attack, "noise", data=photos, victims=victims, defences="jpeg,fd")
+    assert len(decoded) == len(attacked) == 10
+    assert [victim.name for victim in results[0].victims] == ["colour", "colour (2)"]

@@ -1,0 +1,64 @@
+"""What `generate` and `evaluate` need of an attack, trained or not."""
+
+import zlib
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from advfast.data.classes import class_index
+from advfast.errors import InputError
+from advfast.ops.checks import check_images
+from advfast.ops.quantise import quantise
+
+DEFAULT_EPS = 16 / 255
+
+
+class Adversary(ABC):
+    """Call it on images in [0, 1] to get adversarial ones."""
+
+    name: str
+    method: str
+    recipe: str
+    target: int | None  # None is untargeted
+    size: int
+    classes: int
+    surrogate: dict[str, Any]  # its name and fingerprint
+    seed: int
+    device: torch.device
+    training_set = ""
+    length: tuple[float, str] | None = None  # such as (15, "epochs")
+    uses_labels = False
+
+    def __call__(
+        self, images: Tensor, eps: float = DEFAULT_EPS, labels: Tensor | None = None
+    ) -> Tensor:
+        """Adversarial images as they would be saved: multiples of 1/255 within the budget.
+
+        Only untargeted iterative attacks use `labels`.
+        """
+        check_images("images", images)
+        if not ((images >= 0) & (images <= 1)).all():
+            raise InputError("images must lie in [0, 1], before any normalisation")
+        return self.pixels(images, eps, labels).to(images.device) / 255
+
+    @torch.no_grad()
+    def pixels(self, images: Tensor, eps: float, labels: Tensor | None = None) -> Tensor:
+        """The same as uint8, on the attack's device."""
+        clean = images.to(self.device, torch.float32, memory_format=torch.channels_last)
+        return quantise(self.perturb(clean, eps, labels), clean, eps)
+
+    @abstractmethod
+    def perturb(self, clean: Tensor, eps: float, labels: Tensor | None) -> Tensor: ...
+
+
+def target_index(target: int | str | None, classes: int) -> int | None:
+    """None or "none" is untargeted."""
+    return None if str(target).strip().lower() == "none" else class_index(str(target), classes)
+
+
+def draws_for(image: Tensor, seed: int) -> torch.Generator:
+    """Random numbers that follow from the pixels, so that batches and ranks change no result."""
+    pixels = (255 * image.detach()).round().to("cpu", torch.uint8).contiguous()
+    return torch.Generator().manual_seed(zlib.crc32(pixels.numpy().data, seed))

@@ -1,0 +1,36 @@
+"""What an attack must beat: no change at all, and random noise at the same budget."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from advfast.transfer.adversary import Adversary, draws_for, target_index
+
+METHODS = ("clean", "noise")
+
+
+class Control(Adversary):
+    """It never runs `surrogate`, but leaves it out of the black-box mean as the other rows do."""
+
+    recipe = ""
+
+    def __init__(
+        self,
+        method: str,
+        target: int | str | None,
+        size: int,
+        classes: int,
+        surrogate: dict[str, Any],
+        seed: int,
+        device: torch.device,
+    ) -> None:
+        self.name = self.method = method
+        self.target, self.size, self.classes = target_index(target, classes), size, classes
+        self.surrogate, self.seed, self.device = surrogate, seed, device
+
+    def perturb(self, clean: Tensor, eps: float, labels: Tensor | None) -> Tensor:
+        if self.method == "clean":
+            return clean
+        coins = [torch.randint(2, x.shape, generator=draws_for(x, self.seed)) for x in clean]
+        return clean + eps * (2 * torch.stack(coins).to(self.device) - 1)

@@ -1,0 +1,93 @@
+"""Attacks from what users call them: a run's folder, or a method that needs no training."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from advfast.errors import InputError
+from advfast.models.ensemble import Classifiers, Surrogate, load_surrogate
+from advfast.training.hardware import pick_dtype
+from advfast.training.run import SETTINGS
+from advfast.transfer import controls, iterative
+from advfast.transfer.adversary import Adversary
+from advfast.transfer.attack import Attack
+
+UNTRAINED = (*iterative.METHODS, *controls.METHODS)
+
+AttackLike = str | Path | Adversary
+
+
+def untrained(
+    method: str,
+    target: int | str | None,
+    model: Surrogate,
+    iterations: int,
+    seed: int,
+    device: torch.device,
+) -> Adversary:
+    if method in controls.METHODS:
+        record = {"name": model.name, "fingerprint": model.fingerprint}
+        return controls.Control(method, target, model.size, model.classes, record, seed, device)
+    return iterative.Iterative(
+        method, target=target, surrogate=model, iterations=iterations, seed=seed, device=device
+    )
+
+
+def as_attacks(
+    runs: Sequence[AttackLike],
+    device: torch.device,
+    target: int | str | None = None,
+    surrogate: Classifiers | None = None,
+    iterations: int | None = None,
+    seed: int = 0,
+) -> list[Adversary]:
+    """Named methods take any `target` and `surrogate` that is not given from the first run."""
+    opened = [_opened(run, device) for run in runs]
+    names = {run for run in opened if isinstance(run, str)}
+    if not names and (target is not None or surrogate is not None):
+        raise InputError(f"a run has its own target and surrogate, unlike {', '.join(UNTRAINED)}")
+    if iterations is not None and names.isdisjoint(iterative.METHODS):
+        raise InputError(f"iterations are for {' and '.join(iterative.METHODS)}")
+    first = next((run for run in opened if isinstance(run, Adversary)), None)
+    if names and target is None:
+        if first is None:
+            raise InputError(f"{min(names)} needs a target: a class, or none to be untargeted")
+        target = first.target
+
+    model: Surrogate | None = None
+    attacks = []
+    for run in opened:
+        if isinstance(run, Adversary):
+            attacks.append(run)
+        elif run in controls.METHODS and first and surrogate is None:
+            attacks.append(
+                controls.Control(
+                    run, target, first.size, first.classes, first.surrogate, seed, device
+                )
+            )
+        else:
+            model = model or _surrogate(surrogate, first, device)
+            count = iterative.ITERATIONS["paper"] if iterations is None else iterations
+            attacks.append(untrained(run, target, model, count, seed, device))
+    return attacks
+
+
+def _opened(run: AttackLike, device: torch.device) -> Adversary | str:
+    if isinstance(run, Adversary):
+        return run
+    if str(run).lower() in UNTRAINED and not (Path(run) / SETTINGS).exists():
+        return str(run).lower()
+    return Attack(run, device)
+
+
+def _surrogate(
+    given: Classifiers | None, first: Adversary | None, device: torch.device
+) -> Surrogate:
+    dtype = pick_dtype(device)
+    if given is not None or first is None:
+        return load_surrogate("resnet50" if given is None else given, device, dtype)
+    model = load_surrogate(first.surrogate["name"], device, dtype)
+    if model.fingerprint != first.surrogate["fingerprint"]:
+        raise InputError(f"{first.name} was trained against another {model.name}: give a surrogate")
+    return model

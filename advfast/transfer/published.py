@@ -1,0 +1,53 @@
+"""The generators that the authors of TTP, M3D and CDA published, as runs."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from advfast.errors import InputError
+from advfast.models.classifier import ClassifierLike, FrozenClassifier
+from advfast.models.weights import load_weights
+from advfast.training.run import check_empty, new_run
+from advfast.transfer.adversary import target_index
+from advfast.transfer.attack import KIND, Attack
+from advfast.transfer.generator import Generator
+from advfast.transfer.recipes import make_recipe
+
+METHODS = ("ttp", "m3d", "cda")
+
+
+def import_checkpoint(
+    method: str,
+    file: str | Path,
+    *,
+    target: int | str | None,
+    surrogate: ClassifierLike,
+    out: str | Path,
+) -> Attack:
+    """Make a run of `file`, which records neither its `target` nor its `surrogate`."""
+    method, out, cpu = method.lower(), Path(out), torch.device("cpu")
+    if method not in METHODS:
+        raise InputError(f"method must be one of {', '.join(METHODS)}, not {method!r}")
+    check_empty(out)
+    recipe, _ = make_recipe(method, "paper", {})
+    model = FrozenClassifier(surrogate, cpu)
+    with torch.device("meta"):
+        generator = Generator(recipe, model.size)
+    generator.to_empty(device=cpu)
+    assert generator.network
+    load_weights(generator.network, Path(file), f"a published {method} generator")
+    record = {
+        "method": method,
+        "recipe_title": "imported",
+        "recipe": asdict(recipe),
+        "seed": 0,
+        "target": target_index(target, model.classes),
+        "classes": model.classes,
+        "size": model.size,
+        "surrogate": {"name": model.name, "fingerprint": model.fingerprint},
+        "data": None,
+    }
+    with new_run(out, KIND, record) as run:
+        run.finish(generator.state_dict())
+    return Attack(out)

@@ -1,0 +1,36 @@
+"""How visible a perturbation is: SSIM, LPIPS and L2."""
+
+import torch
+from torch import Tensor
+
+from advfast.models.classifier import load_timm
+
+MEASURES = ("ssim", "lpips", "l2")
+LPIPS_BACKBONE = "vgg16.tv_in1k"
+
+
+class Quality:
+    def __init__(self, device: torch.device) -> None:
+        # The public metric would fetch the same weights from another host than all our others.
+        from torchmetrics.functional.image.lpips import _LPIPS
+
+        features = load_timm(LPIPS_BACKBONE).module.get_submodule("features").state_dict()
+        with torch.random.fork_rng([]):
+            self.lpips = _LPIPS(net="vgg", pnet_rand=True)
+        # Its layers are grouped in slices, but keep their numbers.
+        wanted = self.lpips.net.state_dict()
+        self.lpips.net.load_state_dict({key: features[key.partition(".")[2]] for key in wanted})
+        self.lpips.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    @torch.no_grad()
+    def __call__(self, adversarial: Tensor, clean: Tensor) -> Tensor:
+        """(N, 3) `MEASURES` of images in [0, 1]."""
+        from torchmetrics.functional.image import structural_similarity_index_measure
+
+        _, local = structural_similarity_index_measure(
+            adversarial, clean, data_range=1.0, return_full_image=True
+        )
+        # As Wang et al. define it: only where the 11×11 window lies within the image.
+        ssim = local[:, :, 5:-5, 5:-5].mean((1, 2, 3))
+        lpips = self.lpips(adversarial, clean, normalize=True).flatten()
+        return torch.stack([ssim, lpips, (adversarial - clean).flatten(1).norm(dim=1)], dim=1)

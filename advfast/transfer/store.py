@@ -1,0 +1,51 @@
+"""Evaluations as JSON files, for reports and for studies to pick up."""
+
+import hashlib
+import json
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from advfast.errors import InputError
+from advfast.transfer.results import Evaluation
+
+FORMAT_VERSION, FOLDER = 1, "evaluations"
+
+
+def digest(value: object) -> str:
+    """Of a file's content, or of anything that JSON holds."""
+    if isinstance(value, Path):
+        return hashlib.sha256(value.read_bytes()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def write_evaluations(path: Path, results: Sequence[Evaluation]) -> None:
+    """The file appears whole or not at all."""
+    stored = {"format_version": FORMAT_VERSION, "evaluations": list(map(asdict, results))}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as scratch:
+        (partial := Path(scratch, "partial")).write_text(json.dumps(stored))
+        partial.replace(path)
+
+
+def store(folder: Path, result: Evaluation) -> None:
+    """Keep `result` below `folder`, in place of the same measurement from before."""
+    setting = [
+        result.run, result.recipe, result.surrogate, result.target, result.seed, result.eps,
+        result.images, result.precision, result.defence, result.adapted, bool(result.quality),
+        [victim.name for victim in result.victims],
+    ]  # fmt: skip
+    write_evaluations(folder / FOLDER / f"{digest(setting)}.json", [result])
+
+
+def read_evaluations(path: Path) -> list[Evaluation]:
+    try:
+        stored = json.loads(path.read_bytes())
+        if (version := stored["format_version"]) == FORMAT_VERSION:
+            return TypeAdapter(list[Evaluation]).validate_python(stored["evaluations"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged: {repr(error)[:200]}") from None
+    raise InputError(f"{path} has format version {version}: it needs a newer advfast")

@@ -1,0 +1,31 @@
+"""TTP (Naseer et al. 2021): match the surrogate's outputs on real images of the target class."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from advfast.transfer.method import GeneratorMethod, Updates
+
+
+def _two_way_kl(first: Tensor, second: Tensor) -> Tensor:
+    """KL(p‖q) + KL(q‖p) between the softmaxes of the rows, averaged over them."""
+    log_p, log_q = first.log_softmax(1), second.log_softmax(1)
+    return ((log_p.exp() - log_q.exp()) * (log_p - log_q)).sum(1).mean()
+
+
+def _cosines(first: Tensor, second: Tensor) -> Tensor:
+    return F.normalize(first) @ F.normalize(second).T
+
+
+class Ttp(GeneratorMethod):
+    needs_examples = True
+
+    def losses(self, batch: tuple[Tensor, Tensor], done: float) -> Updates:
+        clean, examples = batch
+        with torch.no_grad():
+            real = self.surrogate(examples).float()
+        adversarial = self.generated(self.views(self.faded(clean, done)))
+        plain, *others = views = self.surrogate(adversarial).float().chunk(3)
+        terms = [_two_way_kl(view, real) for view in views]
+        terms += [_two_way_kl(_cosines(plain, view), _cosines(real, real)) for view in others]
+        yield "loss", torch.stack(terms).sum(), self.optimizers[0]
