@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from advfast.cli import crossmodal, retrieval, tools, transfer
+from advfast.cli import crossmodal, evaluation, retrieval, study, tools, transfer
 from advfast.errors import InputError
 
 app = typer.Typer(
@@ -15,8 +15,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (tools.demo, transfer.train, transfer.generate, transfer.evaluate, tools.doctor):
+for command in (
+    tools.demo, transfer.train, evaluation.generate, evaluation.evaluate, study.study, study.report,
+    tools.doctor,
+):  # fmt: skip
     app.command()(command)
+app.command("import")(transfer.import_checkpoint)
 retrieval.app.command()(crossmodal.train)
 retrieval.app.command()(crossmodal.attack)
 app.add_typer(retrieval.app, name="retrieval")

@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from advfast.cli import options as o
-from advfast.cli.options import fraction, given, option
+from advfast.cli.options import given, option
+from advfast.eps import parse_eps
 from advfast.errors import InputError
 
 PairData = Annotated[Path, option("Image-text pairs: a CSV, a .mat or .npz file, or a folder.")]
@@ -71,7 +72,7 @@ def attack(
     as_json: o.Json = False,
 ) -> None:
     """Attack a model's queries, and print MAP, PER and time. ReGeNet trains first: 50 epochs."""
-    budgets = fraction(eps), fraction(text_eps)
+    budgets = parse_eps(eps), parse_eps(text_eps)
     try:
         counts = [int(count) for count in iterations.split(",")]
     except ValueError:

@@ -5,20 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
-from advfast.errors import InputError
-
 
 def option(help: str, *names: str, **more: Any) -> Any:
     return typer.Option(*names, help=help, **more)
-
-
-def fraction(text: str) -> float:
-    """A number such as 0.03 or 16/255."""
-    top, slash, bottom = text.partition("/")
-    try:
-        return float(top) / (float(bottom) if slash else 1)
-    except (ValueError, ZeroDivisionError):
-        raise InputError(f"eps must be a number such as 16/255 or 0.03, not {text!r}") from None
 
 
 def given(**values: Any) -> dict[str, Any]:

@@ -1,24 +1,27 @@
-"""`advfast train`, `generate` and `evaluate`."""
+"""`advfast train` and `import`."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from advfast.cli import options as o
-from advfast.cli.options import fraction, given, option
+from advfast.cli.options import given, option
+from advfast.eps import parse_eps
 
-_MODEL = "timm name, or NAME=FILE for local weights"
+MODEL = "timm or Hugging Face name, or NAME=FILE for local weights"
+TARGET = "Class index, wnid or name; none for an untargeted attack."
 
 
 def train(
-    method: Annotated[str, typer.Argument(help="cbla")],
+    method: Annotated[str, typer.Argument(help="cbla, gap, cda, ttp, m3d or pattern")],
     data: o.Data,
-    target: Annotated[str, option("Class index, wnid or name.")],
+    target: Annotated[str, option(TARGET)],
     out: Annotated[Path, option("Folder for the run.")],
-    surrogate: Annotated[str, option(f"A {_MODEL}.")] = "resnet50",
+    surrogate: Annotated[str, option(f"A {MODEL}; or several, by commas.")] = "resnet50",
     recipe: Annotated[str, option("paper (15 epochs) or fast (10 minutes).")] = "paper",
+    target_data: Annotated[Path | None, option("Target-class images, for ttp and m3d.")] = None,
+    max_images: Annotated[int | None, option("Train on a seeded subset of this size.")] = None,
     epochs: o.Epochs = None,
     steps: o.Steps = None,
     minutes: o.Minutes = None,
@@ -38,7 +41,7 @@ def train(
 ) -> None:
     """Train a generator against a surrogate. Unset options come from the recipe."""
     changes = given(
-        eps=None if eps is None else fraction(eps), loss=loss, views=views, strength=strength,
+        eps=None if eps is None else parse_eps(eps), loss=loss, views=views, strength=strength,
         crop=crop, fade=fade, generator=generator, width=width, batch_size=batch_size, lr=lr,
     )  # fmt: skip
     from advfast import transfer
@@ -46,52 +49,20 @@ def train(
     attack = transfer.train(
         method, data=data, target=target, out=out, surrogate=surrogate, recipe=recipe,
         epochs=epochs, steps=steps, minutes=minutes, seed=seed, device=device, precision=precision,
-        **changes,
+        target_data=target_data, max_images=max_images, **changes,
     )  # fmt: skip
     print(f"saved {attack.method}, recipe {attack.recipe}, target {attack.target} in {out}")
 
 
-def generate(
-    run: Annotated[Path, typer.Argument(help="A finished run.")],
-    data: o.Data,
-    out: Annotated[Path, option("Folder for the PNG files.")],
-    eps: o.Eps = "16/255",
-    clean_out: Annotated[Path | None, option("Also save the preprocessed images here.")] = None,
-    batch_size: o.BatchSize = None,
-    device: o.Device = None,
+def import_checkpoint(
+    method: Annotated[str, typer.Argument(help="ttp, m3d or cda")],
+    file: Annotated[Path, typer.Argument(help="The generator that its authors published.")],
+    target: Annotated[str, option(TARGET)],
+    surrogate: Annotated[str, option(f"What it was trained against: a {MODEL}.")],
+    out: Annotated[Path, option("Folder for the run.")],
 ) -> None:
-    """Write adversarial PNGs that hold the budget exactly."""
-    budget = fraction(eps)
+    """Turn a published checkpoint into a run."""
     from advfast import transfer
 
-    paths = transfer.generate(
-        run, data=data, out=out, eps=budget, clean_out=clean_out, batch_size=batch_size,
-        device=device,
-    )  # fmt: skip
-    print(f"wrote {len(paths)} images to {out}")
-
-
-def evaluate(
-    runs: Annotated[list[Path], typer.Argument(help="Finished runs.")],
-    data: o.Data,
-    victims: Annotated[str, option(f"Separated by commas, each a {_MODEL}.")],
-    eps: o.Eps = "16/255",
-    labels: Annotated[Path | None, option("Label CSV. [default: the one in --data]")] = None,
-    saved: Annotated[Path | None, option("Score the PNGs that generate wrote here.")] = None,
-    batch_size: o.BatchSize = None,
-    device: o.Device = None,
-    as_json: o.Json = False,
-) -> None:
-    """Print clean accuracy and attack success rate for each victim."""
-    budget = fraction(eps)
-    from advfast import transfer
-    from advfast.report.tables import transfer_table
-
-    results = transfer.evaluate(
-        *runs, data=data, victims=victims, eps=budget, labels=labels, saved=saved,
-        batch_size=batch_size, device=device,
-    )  # fmt: skip
-    if as_json:
-        print(json.dumps([result.as_dict() for result in results], indent=2))
-    else:
-        print("\n\n".join(map(transfer_table, results)))
+    attack = transfer.import_checkpoint(method, file, target=target, surrogate=surrogate, out=out)
+    print(f"saved {attack.method}, target {attack.target} in {out}")

@@ -11,7 +11,7 @@ from advfast.data.samples import write_pair_samples, write_transfer_samples
 from advfast.models.classifier import FrozenClassifier, load_timm
 from advfast.report.pictures import save_examples
 from advfast.report.retrieval import retrieval_table, save_top_results
-from advfast.report.tables import transfer_table
+from advfast.report.transfer import transfer_table
 from advfast.retrieval import crossmodal
 from advfast.training.run import check_empty
 from advfast.transfer import evaluate, train

@@ -1,8 +1,18 @@
-"""Results as plain-text tables."""
+"""Tables as plain text, CSV, Markdown and LaTeX. Names stay text in each."""
 
+import csv
+import io
+import re
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from advfast.transfer.results import Evaluation, Rate
+_LATEX = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
+    | {"±": r"$\pm$", "→": r"$\to$", "–": "--"}
+)
 
 
 def aligned(rows: Sequence[Sequence[str]], left: int = 1) -> str:
@@ -18,19 +28,79 @@ def aligned(rows: Sequence[Sequence[str]], left: int = 1) -> str:
     return "\n".join([lines[0], "  ".join("-" * width for width in widths), *lines[1:]])
 
 
-def _counted(rate: Rate | None) -> str:
-    return "no labels" if rate is None else f"{rate.value:.1%} ({rate.hits}/{rate.total})"
+@dataclass(frozen=True)
+class Number:
+    value: float
+    form: str = ".1f"
+    spread: float | None = None
+    white_box: bool = False
+    heat: float | None = None  # from 0 to 1, for the colour on a page
+
+    def __str__(self) -> str:
+        spread = "" if self.spread is None else f" ± {self.spread:{self.form}}"
+        return f"{self.value:{self.form}}{spread}{'*' * self.white_box}"
 
 
-def transfer_table(result: Evaluation) -> str:
-    rows = [["victim", "clean accuracy", "ASR", "95% interval"]]
-    for victim in result.victims:
-        name = f"{victim.name} (white-box)" if victim.white_box else victim.name
-        interval = "{:.1%} to {:.1%}".format(*victim.asr.interval)
-        rows.append([name, _counted(victim.clean_accuracy), _counted(victim.asr), interval])
-    mean = result.black_box_mean
-    return (
-        f"{result.run}: {result.method}, recipe {result.recipe}, surrogate {result.surrogate},"
-        f" target {result.target} ({result.target_name}), eps {255 * result.eps:.0f}/255\n"
-        f"{aligned(rows)}\nblack-box mean: {'no such victim' if mean is None else f'{mean:.1%}'}"
-    )
+Cell = str | Number | None
+
+
+@dataclass(frozen=True)
+class Table:
+    """The first `left` columns hold names, and the rest numbers."""
+
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+    left: int = 1
+    note: str = ""
+
+    def strings(self) -> list[list[str]]:
+        lines = [self.header, *self.rows]
+        return [["–" if cell is None else _one_line(cell) for cell in line] for line in lines]
+
+    def text(self) -> str:
+        return f"{self.title}\n{aligned(self.strings(), self.left)}\n{self.note}".rstrip()
+
+    def markdown(self) -> str:
+        def escaped(text: str) -> str:
+            return re.sub(r"([\\`*_\[\]<>|&~$#:@])", r"\\\1", _one_line(text))
+
+        header, *rows = ([escaped(cell) for cell in line] for line in self.strings())
+        rule = ["---" if index < self.left else "--:" for index in range(len(header))]
+        lines = [f"| {' | '.join(line)} |" for line in (header, rule, *rows)]
+        return "\n".join([f"### {escaped(self.title)}", "", *lines, "", escaped(self.note), ""])
+
+    def latex(self) -> str:
+        header, *rows = (
+            " & ".join(cell.translate(_LATEX) for cell in line) + r" \\" for line in self.strings()
+        )
+        caption = _one_line(f"{self.title}. {self.note}").translate(_LATEX)
+        columns = "l" * self.left + "r" * (len(self.header) - self.left)
+        lines = [
+            r"\begin{table}", r"\centering", rf"\caption{{{caption}}}",
+            rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *rows, r"\hline",
+            r"\end{tabular}", r"\end{table}", "",
+        ]  # fmt: skip
+        return "\n".join(lines)
+
+    def csv(self) -> str:
+        """Numbers stay numbers, so spreads and white-box marks get columns of their own."""
+        columns: list[list[Any]] = []
+        for name, *cells in zip(self.header, *self.rows, strict=True):
+            columns.append([name, *(getattr(cell, "value", cell) for cell in cells)])
+            for extra, unset in (("spread", None), ("white_box", False)):
+                values = [getattr(cell, extra, unset) for cell in cells]
+                if any(value is not unset for value in values):
+                    columns.append([f"{name} {extra}", *values])
+        rows = (map(_inert, line) for line in zip(*columns, strict=True))
+        csv.writer(file := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC).writerows(rows)
+        return file.getvalue()
+
+
+def _one_line(cell: object) -> str:
+    return " ".join(str(cell).split())
+
+
+def _inert(cell: Any) -> Any:
+    """A spreadsheet runs text that starts like a formula, unless an apostrophe leads it."""
+    return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[-=+@]", cell) else cell

@@ -1,9 +1,13 @@
 """What an attack on a retrieval system did."""
 
+import json
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+
+from advfast.errors import InputError
 
 FORMAT_VERSION = 1
 TASKS = {"image": "I→T", "text": "T→I"}
@@ -36,7 +40,7 @@ class TaskResult:
     clean: float
     chance: float
     rows: list[Row]
-    examples: list[Example] = field(repr=False, compare=False)
+    examples: list[Example] = field(default_factory=list, repr=False, compare=False)
 
     def share_of_drop(self, row: Row) -> float | None:
         """`row`'s drop in MAP over that of the strongest iterative row with the same labels."""
@@ -71,3 +75,18 @@ class AttackResult:
             for task in self.tasks
         ]
         return {"format_version": FORMAT_VERSION, "model": self.model, "tasks": tasks}
+
+    @classmethod
+    def read(cls, path: Path) -> "AttackResult":
+        """From a results.json, which holds no examples."""
+        try:
+            stored = json.loads(path.read_bytes())
+            if (version := stored["format_version"]) == FORMAT_VERSION:
+                tasks = [
+                    TaskResult(**task | {"rows": [Row(**row) for row in task["rows"]]})
+                    for task in stored["tasks"]
+                ]
+                return cls(stored["model"], tasks)
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{path} is damaged: {error!r}") from None
+        raise InputError(f"{path} has format version {version}: it needs a newer advfast")

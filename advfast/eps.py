@@ -1,0 +1,12 @@
+"""Budgets as people type them."""
+
+from advfast.errors import InputError
+
+
+def parse_eps(text: str) -> float:
+    """A number such as 0.03 or 16/255."""
+    top, slash, bottom = text.partition("/")
+    try:
+        return float(top) / (float(bottom) if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        raise InputError(f"eps must be a number such as 16/255 or 0.03, not {text!r}") from None

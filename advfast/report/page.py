@@ -1,0 +1,114 @@
+"""One self-contained HTML page for transfer and retrieval runs, and its tables as files."""
+
+import base64
+import os
+import re
+from collections.abc import Iterator, Sequence
+from importlib.resources import files
+from pathlib import Path
+
+from jinja2 import Environment, StrictUndefined
+
+from advfast.errors import InputError
+from advfast.report.plots import transfer_plots
+from advfast.report.retrieval import task_tables
+from advfast.report.tables import Table
+from advfast.report.training import Log, cost_table, loss_plots
+from advfast.report.transfer import grouped, method_name, transfer_tables
+from advfast.retrieval.crossmodal.results import AttackResult
+from advfast.training.run import METRICS, SETTINGS
+from advfast.transfer.store import FOLDER, read_evaluations
+from advfast.transfer.summary import summarise
+
+MAX_EXAMPLES = 12
+_MARK = '<meta name="generator" content="advfast">'
+
+
+def report(
+    *runs: str | Path, out: str | Path = "report.html", tables: str | Path | None = None
+) -> list[Table]:
+    """Write the page for the runs, studies and stored evaluations in or below `runs`.
+
+    `tables` names a folder for each table as CSV, Markdown and LaTeX. An earlier report is
+    replaced, and no other file is.
+    """
+    out = Path(out)
+    if out.exists() and _MARK.encode() not in out.read_bytes()[:500]:
+        raise InputError(f"{out} exists and is not a report: choose another file")
+    if tables is not None and any(Path(tables).glob("*")):
+        raise InputError(f"{tables} is not empty: choose another folder for the tables")
+    found = {path.resolve(): path for run in runs for path in _stored(Path(run))}.values()
+    evaluations = [
+        r for path in found if path.parent.name == FOLDER for r in read_evaluations(path)
+    ]
+    names = _short_names([path.parent for path in found if path.parent.name != FOLDER])
+    logs = [Log.read(path.parent, names[path.parent]) for path in found if path.name == METRICS]
+    logs = [log for log in logs if log.rows]
+    attacks = [path for path in found if path.name == "results.json"]
+
+    summaries = summarise(evaluations)
+    transfer = list(transfer_tables(summaries))
+    retrieval = [t for p in attacks for t in task_tables(names[p.parent], AttackResult.read(p))]
+    cost = [cost_table(logs)] if logs else []
+    widest = sorted(summaries, key=lambda summary: -summary.setting.eps)
+    examples = [
+        (method_name(group[0]), group[0].evaluations[0])
+        for group in grouped(
+            (s for s in widest if s.evaluations[0].example), lambda s: (s.method, s.recipe)
+        ).values()
+    ]
+    pictures = [path.with_name("top-results.png") for path in attacks]
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
+    page = environment.from_string(files(__package__).joinpath("page.jinja").read_text("utf-8"))
+    html = page.render(
+        transfer=transfer, curves=list(transfer_plots(summaries)), examples=examples[:MAX_EXAMPLES],
+        retrieval=retrieval, cost=cost, losses=list(loss_plots(logs)),
+        pictures=[(names[p.parent], p.read_bytes()) for p in pictures if p.exists()][:MAX_EXAMPLES],
+    )  # fmt: skip
+    out.parent.mkdir(parents=True, exist_ok=True)
+    out.write_text(html, "utf-8", errors="replace")
+    if tables is not None:
+        _export([*transfer, *retrieval, *cost], Path(tables))
+    return [*transfer, *retrieval, *cost]
+
+
+def _stored(root: Path) -> Iterator[Path]:
+    if root.is_file() and root.parent.name == FOLDER:
+        yield root
+        return
+    paths = []
+    for folder, below, names in os.walk(root):
+        below[:] = sorted(name for name in below if name != "queries" and not name.startswith("."))
+        here = Path(folder)
+        if here.name == FOLDER:  # oldest first, since a later result replaces an earlier one
+            paths += sorted(here.glob("[!.]*.json"), key=lambda path: path.stat().st_mtime_ns)
+        # A snapshot's log repeats the start of its run's.
+        if (
+            SETTINGS in names
+            and METRICS in names
+            and not (here != root and (here.parent / SETTINGS).exists())
+        ):
+            paths.append(here / METRICS)
+        if "results.json" in names:
+            paths.append(here / "results.json")
+    if not paths:
+        raise InputError(f"there is no run, study or evaluation in {root}")
+    yield from paths
+
+
+def _short_names(folders: list[Path]) -> dict[Path, str]:
+    """Each folder's own name, unless two share one."""
+    names = {folder: folder.resolve().name for folder in folders}
+    return names if len(set(names.values())) == len(names) else {f: str(f) for f in folders}
+
+
+def _export(tables: Sequence[Table], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, table in enumerate(tables, 1):
+        words = re.findall("[a-z0-9]+", table.title.lower().partition(" on ")[0])
+        stem = f"{number:02}-{'-'.join(words)[:60]}"
+        # Spreadsheets need the byte order mark to read UTF-8.
+        (folder / f"{stem}.csv").write_text(table.csv(), "utf-8-sig", "replace", newline="")
+        (folder / f"{stem}.md").write_text(table.markdown(), "utf-8", "replace")
+        (folder / f"{stem}.tex").write_text(table.latex(), "utf-8", "replace")

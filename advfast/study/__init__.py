@@ -1,0 +1,30 @@
+"""Studies: every combination that one config file names, run to the end."""
+
+from pathlib import Path
+
+import torch
+
+from advfast.study.config import RetrievalStudy, read_config
+from advfast.study.retrieval import run_retrieval
+from advfast.study.transfer import run_transfer
+from advfast.training.hardware import pick_device
+
+__all__ = ["run_study"]
+
+
+def run_study(
+    config: str | Path,
+    *,
+    out: str | Path,
+    root: str | Path = ".",
+    device: str | torch.device | None = None,
+    progress: bool = True,
+) -> list[Path]:
+    """Do whatever of the study `out` does not hold yet, and return its parts, for `report`.
+
+    `config` is a TOML file or a shipped study's name. Its paths start from `root`.
+    """
+    study, where = read_config(config), pick_device(device)
+    if isinstance(study, RetrievalStudy):
+        return run_retrieval(study, Path(root), Path(out), where, progress)
+    return run_transfer(study, Path(root), Path(out), where, progress)

@@ -1,0 +1,189 @@
+"""A transfer study. Each run and result is named by a digest of all that decides it."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from functools import cache, lru_cache
+from itertools import product
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from advfast.data.folder import ImageFolder
+from advfast.errors import InputError
+from advfast.models.ensemble import Surrogate, load_surrogate
+from advfast.ops.quantise import budget_levels
+from advfast.study.config import Method, TransferStudy, located, slug
+from advfast.training.hardware import pick_dtype
+from advfast.training.identity import files_fingerprint
+from advfast.training.loop import Length
+from advfast.training.run import WEIGHTS
+from advfast.transfer import Attack, iterative, train
+from advfast.transfer.adversary import Adversary, target_index
+from advfast.transfer.lookup import UNTRAINED, untrained
+from advfast.transfer.recipes import DEFAULT_LENGTHS, Recipe, make_recipe
+from advfast.transfer.scorer import Scorer
+from advfast.transfer.store import FOLDER, digest, write_evaluations
+from advfast.transfer.train import METHODS, extra_inputs
+
+MAX_CELLS = 100_000
+
+
+@dataclass(frozen=True)
+class _Cell:
+    """One attack. `options` are those of `train`, or else the iterations."""
+
+    name: str
+    method: str
+    surrogate: str
+    precision: str
+    target: int | None
+    seed: int
+    options: dict[str, Any]
+
+
+def _content(folder: ImageFolder) -> str:
+    return files_fingerprint([folder.read.path(index) for index in range(len(folder))])
+
+
+class _Study:
+    def __init__(
+        self, config: TransferStudy, root: Path, device: torch.device, progress: bool
+    ) -> None:
+        self.config, self.root, self.device, self.progress = config, root, device, progress
+        self.folder = cache(lambda path: ImageFolder(root / path))
+        self.content = cache(lambda path: _content(self.folder(path)))
+        self.surrogate = lru_cache(maxsize=2)(self._load)
+        for eps in config.eps:
+            budget_levels(eps)
+        images = self.folder(config.data).sample(config.max_images)
+        self.scorer = Scorer(
+            images, [located(victim, root) for victim in config.victims], device,
+            labels=config.labels and root / config.labels, quality=config.quality,
+            defences=[located(defence, root) for defence in config.defences],
+            skip_unreadable=config.skip_unreadable,
+            precision=config.precision, progress=progress,
+        )  # fmt: skip
+        self.scoring = digest([
+            _content(images), self.scorer.truth, self.scorer.precision, config.quality,
+            config.adapt,
+            [(model.name, model.fingerprint) for model in self.scorer.models],
+            [(defence.name, digest(defence.weights)) for defence in self.scorer.defences],
+        ])  # fmt: skip
+
+    def _load(self, spec: str, precision: str) -> Surrogate:
+        return load_surrogate(
+            located(spec, self.root), self.device, pick_dtype(self.device, precision)
+        )
+
+    def cells(self) -> Iterator[_Cell]:
+        """Checks each, so that a mistake shows before any training."""
+        config = self.config
+        for spec, entry in product(config.surrogates, config.methods):
+            options = entry.over(config.train)
+            method, precision = options.pop("method"), options.pop("precision", "auto")
+            model = self.surrogate(spec, precision)
+            for given, seed in product(config.targets, config.seeds):
+                target = target_index(given, model.classes)
+                self.scorer.check(spec, model.classes, target)
+                variants = (
+                    self._untrained(entry, options)
+                    if method in UNTRAINED
+                    else self._trained(entry, options, target, model.classes)
+                )
+                for settings, decisive in variants:
+                    key = digest(
+                        [method, model.fingerprint, str(model.dtype), target, seed, decisive]
+                    )
+                    name = f"{slug(method, model.name, target, f'seed{seed}')}-{key[:10]}"
+                    yield _Cell(name, method, spec, precision, target, seed, settings)
+
+    def _untrained(
+        self, entry: Method, options: dict[str, Any]
+    ) -> Iterator[tuple[dict[str, Any], Any]]:
+        steps = (
+            {"recipe", "iterations", "precision"} if entry.method in iterative.METHODS else set()
+        )
+        if unused := entry.model_fields_set - {"method"} - steps:
+            raise InputError(f"{entry.method} has no setting {min(unused)!r}")
+        if (recipe := options.get("recipe", "paper")) not in iterative.ITERATIONS:
+            raise InputError(f"recipe must be paper or fast, not {recipe!r}")
+        count = options.get("iterations", iterative.ITERATIONS[recipe])
+        iterative.check_iterations(count)
+        yield {"iterations": count}, count if steps else None
+
+    def _trained(
+        self, entry: Method, options: dict[str, Any], target: int | None, classes: int
+    ) -> Iterator[tuple[dict[str, Any], Any]]:
+        config, method = self.config, entry.method
+        options = {k: v for k, v in options.items() if k not in ("training_sets", "iterations")}
+        changes = {k: v for k, v in options.items() if k in Recipe.__dataclass_fields__}
+        recipe, title = make_recipe(method, name := options.get("recipe", "paper"), changes)
+        epochs, steps, minutes = map(options.get, ("epochs", "steps", "minutes"))
+        length = Length.of(epochs, steps, minutes, DEFAULT_LENGTHS[name])
+        paths = entry.training_sets or config.training_sets
+        if not paths or entry.iterations is not None:
+            raise InputError(f"{method} needs training_sets, and takes no iterations")
+        examples = config.target_data if METHODS[method].needs_examples else None
+        if examples and len(config.targets) > 1 and not self.folder(examples).labels(classes):
+            raise InputError(f"with several targets, {examples} needs a folder for each class")
+        for path in paths:
+            data, photos = self.folder(path), self.folder(examples) if examples else None
+            _, labels = extra_inputs(method, data, data, photos, target, classes)
+            decisive = [
+                asdict(recipe), title, asdict(length), self.content(path), labels,
+                examples and self.content(examples),
+                {k: options.get(k) for k in ("max_images", "snapshots", "accumulate")},
+            ]  # fmt: skip
+            yield options | {"data": data.root, "target_data": photos and photos.root}, decisive
+
+    def run(self, cell: _Cell, out: Path) -> Iterator[Path]:
+        run, stages = out / "runs" / cell.name, [cell.name]
+        if cell.method not in UNTRAINED:
+            if not (run / WEIGHTS).exists():
+                train(
+                    cell.method, target=cell.target, out=run, seed=cell.seed, device=self.device,
+                    surrogate=self.surrogate(cell.surrogate, cell.precision),
+                    progress=self.progress, **cell.options,
+                )  # fmt: skip
+            yield run
+            epochs = sorted(int(path.name.partition("-")[2]) for path in run.glob("epoch-*"))
+            last = Attack(run, self.device).length if epochs else None
+            stages[:0] = [f"{cell.name}/epoch-{n}" for n in epochs if (n, "epochs") != last]
+        for stage in stages:
+            attack = None
+            for levels in dict.fromkeys(map(budget_levels, self.config.eps)):
+                # Training again gives other weights under the same name.
+                weights = out / "runs" / stage / WEIGHTS
+                trained = weights.exists() and digest(weights)
+                key = digest([stage, trained, levels, self.scoring])
+                path = out / FOLDER / f"{slug(stage)}-{levels}-{key[:10]}.json"
+                if not path.exists():
+                    attack = attack or self._attack(cell, out / "runs" / stage)
+                    results = self.scorer.score(attack, levels / 255, adapt=self.config.adapt)
+                    write_evaluations(path, results)
+                yield path
+
+    def _attack(self, cell: _Cell, run: Path) -> Adversary:
+        if cell.method not in UNTRAINED:
+            return Attack(run, self.device)
+        model, count = self.surrogate(cell.surrogate, cell.precision), cell.options["iterations"]
+        return untrained(cell.method, cell.target, model, count, cell.seed, self.device)
+
+
+def run_transfer(
+    config: TransferStudy, root: Path, out: Path, device: torch.device, progress: bool
+) -> list[Path]:
+    axes = (config.methods, config.surrogates, config.targets, config.seeds, config.training_sets)
+    if (count := prod(len(axis or [0]) for axis in axes)) > MAX_CELLS:
+        raise InputError(f"a study may hold {MAX_CELLS:,} attacks, not {count:,}")
+    study = _Study(config, root, device, progress)
+    parts: list[Path] = []
+    cells = list(study.cells())
+    for number, cell in enumerate(cells, 1):
+        if progress:
+            print(f"[{number}/{len(cells)}] {cell.name}", file=sys.stderr)
+        parts += study.run(cell, out)
+    return parts
