@@ -7,6 +7,8 @@ EXTRAS ?= dev
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -e '.[$(EXTRAS)]'
+	@# An oracle for tests and benchmarks. Its own requirements pin a `requests` from 2020.
+	$(BIN)/pip install --no-deps torchattacks
 	touch $@
 
 build: .venv/installed

@@ -21,6 +21,17 @@ def test_train_generate_evaluate(cli, tmp_path):
     assert "(white-box)" in table
     (result,) = json.loads(cli(f"evaluate run --data data --victims {model} --saved out --json"))
     assert result["victims"][0]["asr"]["total"] == 2
+    assert "did not adapt" in cli(
+        f"evaluate run noise dim --iterations 1 --data data --victims {model} --defences fd"
+        " --eps 4/255,8/255"
+    )
+    kept = cli("report run --tables tables")
+    assert [kept.count(text) for text in ("AASR (%) at", "under defences", "dim 1 iter")] == [
+        3,
+        2,
+        4,
+    ]
+    assert "Training cost" in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.parametrize(
@@ -34,6 +45,8 @@ def test_train_generate_evaluate(cli, tmp_path):
         ("generate run --data data --out out --eps 1/0", "eps must be a number"),
         ("generate run --data data --out out --eps 0.001", "below 1/255"),
         ("evaluate run --data data --victims resnet50", "no run in"),
+        ("study absent --out out", "cbla-table1"),
+        ("import gap netG.pth --target 1 --surrogate resnet50 --out run", "method must"),
         ("demo --out data", "not empty"),
     ],
 )
