@@ -1,4 +1,10 @@
-"""The device and the precision to compute in."""
+"""The device and the precision to compute in, and the memory that was used."""
+
+import os
+import resource
+import sys
+from contextlib import suppress
+from pathlib import Path
 
 import torch
 
@@ -7,12 +13,14 @@ from advfast.native import extension
 
 
 def pick_device(name: str | torch.device | None = None) -> torch.device:
-    """The named device, or by default a GPU if there is one."""
+    """The named device, or by default a GPU if there is one: under torchrun, this rank's."""
     if name is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
+        if str(name) == "cuda" and "LOCAL_RANK" in os.environ:
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError) as error:
+    except (RuntimeError, AssertionError, AttributeError) as error:
         raise InputError(f"cannot use the device {name}: {str(error).splitlines()[0]}") from None
 
 
@@ -27,3 +35,21 @@ def pick_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:
     return (
         torch.bfloat16 if precision == "bf16" or (precision == "auto" and native) else torch.float
     )
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    """So that an earlier training in this process does not count."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    elif sys.platform == "linux":
+        with suppress(OSError):  # some containers forbid it
+            Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_memory(device: torch.device) -> int:
+    """In bytes: of the tensors on a GPU, and else of the whole process."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "linux":  # its getrusage also counts the process that started this one
+        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -2,9 +2,10 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any, Protocol
 
 import torch
@@ -12,6 +13,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from advfast.errors import InputError
+from advfast.training import ranks
+from advfast.training.hardware import peak_memory, reset_peak_memory
 from advfast.training.progress import progress
 
 _REPORT_SECONDS = 2  # reading a loss waits for the GPU, so it is not done at every step
@@ -51,7 +54,8 @@ class Method(Protocol):
     def losses(self, batch: Any, done: float) -> Iterator[tuple[str, Tensor, Optimizer]]:
         """Yield (name, loss, optimiser). Each update is made before the next loss is asked for.
 
-        `done` is the share of the training that is over.
+        `done` is the share of the training that is over. `batch` may be one rank's part or one
+        piece of it, so a loss is a mean over its samples, and calls must not be counted.
         """
 
     def rate(self, done: float) -> float:
@@ -71,26 +75,101 @@ def faded(images: Tensor, start: float, done: float) -> Tensor:
     return images if contrast >= 1 else 0.5 + contrast * (images - 0.5)
 
 
+def seed_torch(seed: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
+
+
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed torch for the block, and give the caller's random state back after it."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
-            with torch.cuda.device(device):
-                torch.cuda.manual_seed(seed)
+        seed_torch(seed, device)
         yield
 
 
-def step(method: Method, batch: Any, done: float = 1.0) -> dict[str, Tensor]:
-    """Make the method's updates for one batch, and return its losses."""
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def step(
+    method: Method, batch: Any, done: float = 1.0, shares: Sequence[float] = (1,)
+) -> dict[str, Tensor]:
+    """Make the method's updates for one batch, and return this rank's share of its losses.
+
+    The batch is cut into a piece for each of `shares`, the pieces' weights in the whole batch of
+    all ranks. The pieces advance side by side, so each loss sees the updates before it.
+    """
+    pieces = [batch] if len(shares) == 1 else _cut(batch, len(shares))
+    first, *others = (method.losses(piece, done) for piece in pieces)
     losses = {}
-    for name, loss, optimizer in method.losses(batch, done):
+    for name, loss, optimizer in first:
+        parameters = parameters_of(optimizer)
         optimizer.zero_grad()
-        loss.backward(inputs=[p for group in optimizer.param_groups for p in group["params"]])
+        total = _backward(loss, shares[0], parameters)
+        for other, share in zip(others, shares[1:], strict=True):
+            total = total + _backward(next(other)[1], share, parameters)
+        ranks.add_up([parameter.grad for parameter in parameters if parameter.grad is not None])
         optimizer.step()
-        losses[name] = loss.detach()
+        losses[name] = total
     return losses
+
+
+def _backward(loss: Tensor, share: float, parameters: list[Tensor]) -> Tensor:
+    weighed = loss if share == 1 else share * loss
+    weighed.backward(inputs=parameters)
+    return weighed.detach()
+
+
+def _cut(batch: Any, count: int) -> Sequence[Any]:
+    """Tensors are cut along their first axis, also within containers. The rest is repeated."""
+    if isinstance(batch, Tensor):
+        return batch.tensor_split(count)
+    if isinstance(batch, dict):
+        return [dict(zip(batch, part, strict=True)) for part in _cut([*batch.values()], count)]
+    if isinstance(batch, tuple | list):
+        return list(zip(*(_cut(item, count) for item in batch), strict=True))
+    return [batch] * count
+
+
+def piece_shares(batch_size: int, accumulate: int) -> list[float]:
+    """The weight in a whole batch of each of this rank's `accumulate` pieces."""
+    if accumulate < 1:
+        raise InputError(f"accumulate must be at least 1, not {accumulate}")
+    if batch_size < ranks.count() * accumulate:
+        raise InputError(
+            f"a batch of {batch_size} is too small for {ranks.count()} rank(s) × {accumulate}"
+            " piece(s): the batch size counts the samples of all ranks and pieces"
+        )
+    own = torch.empty(batch_size, device="meta")[ranks.part(batch_size)]
+    return [len(piece) / batch_size for piece in _cut(own, accumulate)]
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far a training has come. Every rank has the same."""
+
+    steps: int = 0
+    seconds: float = 0.0
+    peak_bytes: int = 0
+
+
+class Keeper:
+    """Saves a training between its steps. This one saves nothing."""
+
+    start = Position()
+
+    def signal(self) -> int:
+        """The signal that asks this rank to stop, or 0."""
+        return 0
+
+    def due(self, position: Position) -> bool:
+        return False
+
+    def keep(self, position: Position, signal: int) -> None:
+        """Called when due, or when any rank has a signal. Its time is not training time."""
 
 
 @torch.enable_grad()
@@ -103,31 +182,48 @@ def fit(
     samples: int,
     log: Callable[[dict[str, float]], None],
     show_progress: bool = True,
+    accumulate: int = 1,
+    keeper: Keeper | None = None,
 ) -> None:
-    """Train on `batches`, which hold `batch_size` of the `samples` each, and log mean losses."""
+    """Train on `batches`, this rank's parts of `batch_size` of the `samples`; log mean losses."""
+    keeper, shares = keeper or Keeper(), piece_shares(batch_size, accumulate)
     groups = [group for optimizer in method.optimizers for group in optimizer.param_groups]
-    rates = [group["lr"] for group in groups]
-    recent: list[dict[str, Tensor]] = []
-    start, done, reported = time.monotonic(), 0.0, 0.0
-    with progress("training", show_progress) as update:
-        for steps, batch in enumerate(batches, 1):
+    rates, device = [group["lr"] for group in groups], groups[0]["params"][0].device
+    recent: dict[str, list[Tensor]] = defaultdict(list)
+    steps, reported, peak = astuple(keeper.start)
+    done = length.share(steps, steps * batch_size / samples, reported)
+    remaining, origin = iter(batches), time.monotonic() - reported
+    reset_peak_memory(device)
+    with progress("training", show_progress, done) as update:
+        while done < 1:
             for group, rate in zip(groups, rates, strict=True):
                 group["lr"] = rate * method.rate(done)
-            recent.append(step(method, batch, done))
-            seconds = time.monotonic() - start
+            for name, loss in step(method, next(remaining), done, shares).items():
+                recent[name].append(loss)
+            # With one clock and one signal, the ranks decide everything below alike.
+            seconds, signal = ranks.largest(time.monotonic() - origin, keeper.signal())
+            steps += 1
             done = length.share(steps, steps * batch_size / samples, seconds)
-            if done == 1 or seconds - reported >= _REPORT_SECONDS:
+            saving = signal or keeper.due(Position(steps, seconds))
+            if saving or done == 1 or seconds - reported >= _REPORT_SECONDS:
                 means = _means(recent, steps)
-                log({"step": steps, "samples": steps * batch_size, "seconds": seconds} | means)
+                peak = max(peak, int(ranks.largest(peak_memory(device))[0]))
+                counts = {"step": steps, "samples": steps * batch_size, "seconds": seconds}
+                log(counts | {"peak_bytes": peak} | means)
                 losses = "  ".join(f"{name} {mean:.3f}" for name, mean in means.items())
                 update(done, f"step {steps}  {losses}  {steps * batch_size / seconds:.1f}/s")
-                recent, reported = [], seconds
-            if done == 1:
-                return
+                recent.clear()
+                reported = seconds
+            if saving:
+                paused = time.monotonic()
+                keeper.keep(Position(steps, seconds, peak), int(signal))
+                origin += time.monotonic() - paused
 
 
-def _means(recent: list[dict[str, Tensor]], steps: int) -> dict[str, float]:
-    means = {name: torch.stack([row[name] for row in recent]).mean().item() for name in recent[0]}
+def _means(recent: dict[str, list[Tensor]], steps: int) -> dict[str, float]:
+    shares = {name: torch.stack(losses).float().mean() for name, losses in recent.items()}
+    ranks.add_up(list(shares.values()))
+    means = {name: mean.item() for name, mean in shares.items()}
     for name, mean in means.items():
         if not math.isfinite(mean):
             raise FloatingPointError(f"the {name} is {mean} by step {steps}: try a lower rate")

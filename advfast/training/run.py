@@ -1,31 +1,39 @@
-"""A run is a folder: settings as JSON, metrics as JSON Lines, and weights once it has finished."""
+"""A run is a folder: settings as JSON, metrics as JSON Lines, and a checkpoint or final weights."""
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+import shutil
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save
 from torch import Tensor
 
 from advfast.errors import InputError
+from advfast.training.identity import differences
+from advfast.training.tensor_files import read_tensors, serialise
 
 FORMAT_VERSION = 1
 SETTINGS, METRICS, WEIGHTS = "settings.json", "metrics.jsonl", "weights.safetensors"
-_LOCK, _PARTIAL = ".advfast.lock", ".advfast.partial"
+CHECKPOINT = "checkpoint.safetensors"
+_LOCK, _PARTIAL, _PARTIAL_FOLDER = ".advfast.lock", ".advfast.partial", ".advfast.snapshot"
 
 
-def check_unused(folder: Path) -> None:
+class _NewerFormat(InputError):
+    pass
+
+
+def check_unused(folder: Path, *, may_be_finished: bool = False) -> None:
     """Refuse a folder that holds anything but an unfinished run."""
-    if (folder / WEIGHTS).exists():
+    if (folder / WEIGHTS).exists() and not may_be_finished:
         raise InputError(f"{folder} holds a finished run: choose another folder")
-    present = set(os.listdir(folder)) if folder.exists() else set()
-    others = present - {_LOCK, _PARTIAL, METRICS, SETTINGS}
-    if others or (present - {_LOCK, _PARTIAL} and not _is_run(folder)):
+    if _holds_work(folder):
+        _read_settings(folder)
+        return
+    present = set(os.listdir(folder)) - {_LOCK, _PARTIAL} if folder.exists() else set()
+    if present and not (_is_run(folder) and present <= {METRICS, SETTINGS}):
         raise InputError(f"{folder} holds other files: choose a new or empty folder")
 
 
@@ -34,12 +42,35 @@ def check_empty(folder: Path) -> None:
         raise InputError(f"{folder} is not empty: choose another folder")
 
 
+def _holds_work(folder: Path) -> bool:
+    return (folder / CHECKPOINT).exists() or (folder / WEIGHTS).exists()
+
+
 def _is_run(folder: Path) -> bool:
     try:
         _read_settings(folder)
+    except _NewerFormat:
+        raise
     except InputError:
         return False
     return True
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    """A full disk's error names no file."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, f"cannot write {path}: {error.strerror}") from error
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 class RunWriter:
@@ -47,51 +78,107 @@ class RunWriter:
         self.folder = folder
 
     def log(self, metrics: Mapping[str, float]) -> None:
-        with (self.folder / METRICS).open("a") as file:
+        with _writing(self.folder / METRICS), (self.folder / METRICS).open("a") as file:
             print(json.dumps(metrics), file=file)
+
+    def settle_metrics(self) -> int:
+        """Put the metrics on the disk, and return their length for `cut_metrics`."""
+        with _writing(self.folder / METRICS):
+            _sync(self.folder / METRICS)
+        return (self.folder / METRICS).stat().st_size
+
+    def cut_metrics(self, length: int) -> None:
+        """Drop the lines about steps that will be made again."""
+        with (self.folder / METRICS).open("a+b") as file:
+            file.seek(0)
+            file.truncate(file.read(length).rfind(b"\n") + 1)
 
     def write(self, name: str, content: bytes) -> None:
         """The file appears whole or not at all."""
-        with (self.folder / _PARTIAL).open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        (self.folder / _PARTIAL).replace(self.folder / name)
+        partial = self.folder / _PARTIAL
+        try:
+            with _writing(self.folder / name):
+                partial.write_bytes(content)
+                _sync(partial)
+                partial.replace(self.folder / name)
+                _sync(self.folder)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def write_settings(self, settings: Mapping[str, Any]) -> None:
+        self.write(SETTINGS, json.dumps(settings, indent=2).encode())
 
     def finish(self, weights: Mapping[str, Tensor]) -> None:
-        if not all(tensor.isfinite().all() for tensor in weights.values()):
-            raise FloatingPointError("the trained weights are not finite: try a lower rate")
-        self.write(WEIGHTS, save({key: value.cpu().contiguous() for key, value in weights.items()}))
+        self.settle_metrics()
+        self.write(WEIGHTS, serialise(weights))
+        (self.folder / CHECKPOINT).unlink(missing_ok=True)
+
+    def snapshot(self, epoch: int, weights: Mapping[str, Tensor]) -> None:
+        """The run so far as a finished one, in a folder that appears whole and never changes."""
+        final, partial = self.folder / f"epoch-{epoch}", self.folder / _PARTIAL_FOLDER
+        if final.exists():
+            return
+        partial.mkdir(exist_ok=True)
+        try:
+            copy = RunWriter(partial)
+            copy.write_settings(_read_settings(self.folder) | {"epoch": epoch})
+            copy.write(METRICS, (self.folder / METRICS).read_bytes())
+            copy.finish(weights)
+            partial.rename(final)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
 
 
 @contextmanager
-def new_run(folder: Path, kind: str, settings: Mapping[str, Any]) -> Iterator[RunWriter]:
-    """Start a run, or start an unfinished one again."""
-    check_unused(folder)
+def locked(folder: Path) -> Iterator[RunWriter]:
+    """Be the folder's only writer. The system frees the lock of a process that dies."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(folder / _LOCK).acquire(blocking=False)
     except Timeout:
         raise InputError(f"another process is writing to {folder}") from None
     with lock:
-        check_unused(folder)  # another process may have finished meanwhile
-        writer = RunWriter(folder)
-        header = {"format_version": FORMAT_VERSION, "kind": kind}
-        writer.write(SETTINGS, json.dumps(header | dict(settings), indent=2).encode())
-        writer.write(METRICS, b"")
+        yield RunWriter(folder)
+
+
+@contextmanager
+def new_run(
+    folder: Path,
+    kind: str,
+    settings: Mapping[str, Any],
+    labels: Collection[str] = (),
+    *,
+    may_be_finished: bool = False,
+) -> Iterator[RunWriter]:
+    """Start a run, or take up one whose settings, `labels` aside, are the same.
+
+    A run that has saved nothing starts again, with any settings.
+    """
+    check_unused(folder, may_be_finished=may_be_finished)
+    with locked(folder) as writer:
+        check_unused(folder, may_be_finished=may_be_finished)  # it may have finished meanwhile
+        wanted = {"format_version": FORMAT_VERSION, "kind": kind, **settings}
+        if not _holds_work(folder):
+            writer.write_settings(wanted)
+            writer.write(METRICS, b"")
+        elif changes := differences(_read_settings(folder), wanted, labels):
+            raise InputError(
+                f"{folder} holds a run with other settings ({'; '.join(changes[:4])}):"
+                " repeat its command to resume it, or choose another folder"
+            )
         yield writer
 
 
 def _read_settings(folder: Path) -> dict[str, Any]:
     if not (folder / SETTINGS).is_file():
-        raise InputError(f"there is no run in {folder}")
+        raise InputError(f"there is no run in {folder}: {SETTINGS} is missing")
     try:
         settings = json.loads((folder / SETTINGS).read_bytes())
         version = settings["format_version"]
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{folder / SETTINGS} is damaged: {error!r}") from None
     if version != FORMAT_VERSION:
-        raise InputError(f"{folder} has format version {version}: it needs a newer advfast")
+        raise _NewerFormat(f"{folder} has format version {version}: it needs a newer advfast")
     return settings
 
 
@@ -102,8 +189,8 @@ def open_run(folder: Path, kind: str) -> Iterator[tuple[dict[str, Any], dict[str
     if settings.get("kind") != kind:
         raise InputError(f"{folder} holds a {settings.get('kind')} run, not a {kind} run")
     if not (folder / WEIGHTS).is_file():
-        raise InputError(f"the run in {folder} has not finished")
+        raise InputError(f"the run in {folder} has not finished: repeat its command to resume it")
     try:
-        yield settings, load_file(folder / WEIGHTS)
-    except (SafetensorError, KeyError, TypeError, RuntimeError) as error:
+        yield settings, read_tensors(folder / WEIGHTS)
+    except (KeyError, TypeError, RuntimeError) as error:
         raise InputError(f"the run in {folder} is damaged: {repr(error)[:200]}") from error

@@ -1,0 +1,105 @@
+"""All that a training needs to go on exactly, as one safetensors file."""
+
+import json
+import zlib
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from advfast.errors import InputError
+from advfast.training import ranks
+from advfast.training.loop import parameters_of, seed_torch
+from advfast.training.tensor_files import read_tensors, serialise
+
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    facts: dict[str, Any]
+    tensors: Mapping[str, Tensor]
+
+    def content(self) -> bytes:
+        # As a tensor, the facts come under the checksum.
+        text = bytearray(json.dumps({"version": _VERSION} | self.facts).encode())
+        return serialise({**self.tensors, "facts": torch.frombuffer(text, dtype=torch.uint8)})
+
+    @classmethod
+    def read(cls, path: Path) -> "Checkpoint":
+        tensors = read_tensors(path)
+        try:
+            facts = json.loads(tensors.pop("facts").numpy().tobytes())
+            version = facts["version"]
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{path} is damaged: {error!r}") from None
+        if version != _VERSION:
+            raise InputError(f"{path} has format version {version}: it needs a newer advfast")
+        return cls(facts, tensors)
+
+
+class State:
+    """The modules that training changes, their optimisers, and each rank's random numbers."""
+
+    def __init__(self, modules: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
+        self.modules, self.optimizers = nn.ModuleList(modules), optimizers
+        known = set(self.modules.parameters())
+        if not all(known.issuperset(parameters_of(optimizer)) for optimizer in optimizers):
+            raise ValueError("a checkpoint would miss parameters that are trained")
+        self.device = next(self.modules.parameters()).device
+
+    def capture(self) -> dict[str, Tensor]:
+        """Every rank must call this."""
+        tensors = dict(self.modules.state_dict(prefix="module."))
+        for number, optimizer in enumerate(self.optimizers):
+            for index, state in optimizer.state_dict()["state"].items():
+                tensors |= {f"optimizer.{number}.{index}.{k}": v for k, v in state.items()}
+        own = {kind: source.get_state().tolist() for kind, source in self._random().items()}
+        for rank, states in enumerate(ranks.gather(own)):
+            for kind, values in states.items():
+                tensors[f"random.{rank}.{kind}"] = torch.tensor(values, dtype=torch.uint8)
+        return tensors
+
+    def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        self.modules.load_state_dict(_below("module.", tensors))
+        for number, optimizer in enumerate(self.optimizers):
+            parameters = parameters_of(optimizer)
+            state: dict[int, dict[str, Tensor]] = defaultdict(dict)
+            for key, value in _below(f"optimizer.{number}.", tensors).items():
+                index, name = key.split(".")
+                # Fused optimisers walk memory, so a moment needs its parameter's layout.
+                like = value if name == "step" else parameters[int(index)]
+                state[int(index)][name] = torch.empty_like(like).copy_(value)
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+        for kind, source in self._random().items():
+            if (key := f"random.{ranks.rank()}.{kind}") in tensors:
+                source.set_state(tensors[key].clone())
+
+    def separate(self, step: int) -> None:
+        """Give this rank random numbers of its own. A lone process that starts keeps its seed's."""
+        if ranks.rank() or step:
+            name = f"{torch.initial_seed()} {ranks.rank()} {step}"
+            seed_torch(zlib.crc32(name.encode()), self.device)
+
+    def align(self) -> None:
+        """Give every rank the first one's values: other hardware may have drawn them otherwise."""
+        values = [x for x in self.modules.state_dict().values() if x.is_floating_point()]
+        if not ranks.is_first():
+            for value in values:
+                value.zero_()
+        ranks.add_up(values)
+
+    def _random(self) -> dict[str, torch.Generator]:
+        sources = {"cpu": torch.default_generator}
+        if self.device.type == "cuda":
+            sources["cuda"] = torch.cuda.default_generators[self.device.index]
+        return sources
+
+
+def _below(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {key.removeprefix(prefix): x for key, x in tensors.items() if key.startswith(prefix)}

@@ -1,0 +1,85 @@
+"""Tell whether a command is the one that started a run: same settings, data and models."""
+
+import hashlib
+import json
+import math
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_READ_FILES, _READ_BYTES = 4096, 256 << 20
+_PROBE = "probe"
+
+
+def files_fingerprint(paths: Sequence[str | Path]) -> str:
+    """A hash that survives copying: of every file's size, and of the content of a sample.
+
+    The sample is evenly spaced, and is every file up to 4,096 files and 256 MiB.
+    """
+    sizes = np.array([_size(path) for path in paths], np.int64)
+    digest = hashlib.sha256(sizes.data)
+    stride = math.ceil(max(len(paths) / _READ_FILES, sizes.sum() / _READ_BYTES))
+    for path in paths[::stride]:
+        try:
+            with open(path, "rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        except OSError:  # the loader names an unreadable image
+            digest.update(b"unreadable")
+    return digest.hexdigest()[:16]
+
+
+def _size(path: str | Path) -> int:
+    try:
+        return os.stat(path).st_size
+    except OSError:
+        return -1
+
+
+def probe(outputs: Tensor) -> dict[str, Any]:
+    """Settings that stand for a model's outputs, and match whatever hardware computed them.
+
+    They notice what a hash of the weights cannot, such as another normalisation or function.
+    """
+    values = outputs.detach().flatten().cpu().double().numpy()
+    mixed = np.random.RandomState(0).standard_normal((8, len(values))) @ values
+    tolerance = 5e-2 if outputs.dtype == torch.bfloat16 else 5e-3
+    return {_PROBE: {"values": [float(f"{x:.5g}") for x in mixed], "tolerance": tolerance}}
+
+
+def probe_images(size: int, device: torch.device) -> Tensor:
+    """Two fixed images of coloured blocks."""
+    blocks = torch.from_numpy(np.random.RandomState(0).rand(2, 3, 3, 3)).float()
+    return torch.nn.functional.interpolate(blocks, size).to(device)
+
+
+def differences(
+    stored: Mapping[str, Any], wanted: Mapping[str, Any], labels: Collection[str]
+) -> list[str]:
+    """What differs, in words. `labels` are the dotted keys that only name something."""
+    return list(
+        _compare(json.loads(json.dumps(stored)), json.loads(json.dumps(wanted)), "", labels)
+    )
+
+
+def _compare(old: Any, new: Any, key: str, labels: Collection[str]) -> Iterator[str]:
+    if old == new or key in labels:
+        return
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        before, after = json.dumps(old), json.dumps(new)
+        plain = max(len(before), len(after)) <= 40 and not key.endswith("fingerprint")
+        yield f"{key} was {before}, not {after}" if plain else f"{key} has changed"
+    elif key.endswith(f".{_PROBE}"):
+        if not _close(old.get("values", []), new["values"], new["tolerance"]):
+            yield f"{key.removesuffix(f'.{_PROBE}')} gives other outputs"
+    else:
+        for name in old | new:
+            yield from _compare(old.get(name), new.get(name), f"{key}.{name}".lstrip("."), labels)
+
+
+def _close(old: list[float], new: list[float], tolerance: float) -> bool:
+    return len(old) == len(new) and math.dist(old, new) <= tolerance * math.hypot(*new)

@@ -1,0 +1,197 @@
+"""A training in a run folder: resumed where it stopped, shared among the ranks, and saved."""
+
+import warnings
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from advfast.errors import InputError
+from advfast.training import ranks
+from advfast.training.checkpoint import Checkpoint, State
+from advfast.training.identity import differences
+from advfast.training.loop import Keeper, Length, Method, Position, fit, piece_shares
+from advfast.training.progress import announce
+from advfast.training.run import CHECKPOINT, SETTINGS, WEIGHTS, RunWriter, new_run
+from advfast.training.signals import HeldSignals
+
+CHECKPOINT_SECONDS = 60.0
+_FIRST_SECONDS = 2  # an early checkpoint shows at once whether the disk has room
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a training proceeds. `batch_size` counts the samples of all ranks and pieces."""
+
+    length: Length
+    batch_size: int
+    accumulate: int = 1
+    checkpoint_every: float = CHECKPOINT_SECONDS
+    snapshots: bool = False
+    progress: bool = True
+
+    def __post_init__(self) -> None:
+        piece_shares(self.batch_size, self.accumulate)
+        if not self.checkpoint_every >= 0:
+            raise InputError(f"checkpoint_every must be 0 or more, not {self.checkpoint_every}")
+
+
+@contextmanager
+def training_job(
+    folder: Path,
+    kind: str,
+    settings: Mapping[str, Any],
+    plan: Plan,
+    labels: Collection[str] = (),
+    *,
+    may_be_finished: bool = False,
+) -> Iterator["Job"]:
+    """Every rank enters with the same settings; the first one holds the folder.
+
+    `settings` must cover the data and the models, since only the same ones may resume a run.
+    `labels` are their dotted keys that only name something, such as the path of the data.
+    """
+    settings = {**settings, "snapshots": plan.snapshots}
+    first = ranks.gather(settings)[0]
+    ranks.check_same("folders", folder.name)
+    with ExitStack() as stack:
+        with ranks.together():
+            if changes := differences(first, settings, labels):
+                raise InputError(f"the ranks have different settings: {changes[0]}")
+            if ranks.is_first():
+                run = new_run(folder, kind, settings, labels, may_be_finished=may_be_finished)
+                stack.enter_context(run)
+        with ranks.together():
+            job = Job(folder, plan)
+        ranks.check_same(f"files in {folder}", [job.finished, job.stamp, job.start.steps])
+        yield job
+
+
+class Job(Keeper):
+    def __init__(self, folder: Path, plan: Plan) -> None:
+        self.folder, self.plan, self.finished = folder, plan, (folder / WEIGHTS).exists()
+        if not (folder / SETTINGS).exists():
+            raise InputError(f"every rank must reach the same folder {folder}")
+        self.stamp = zlib.crc32((folder / SETTINGS).read_bytes())
+        self._run, self._signals = RunWriter(folder), HeldSignals()
+        self._checkpoint = None
+        if (folder / CHECKPOINT).exists() and not self.finished:
+            self._checkpoint = Checkpoint.read(folder / CHECKPOINT)
+            if self._checkpoint.facts["settings"] != self.stamp:
+                raise InputError(f"{folder / CHECKPOINT} was not written for this {SETTINGS}")
+            self.start = Position(**self._checkpoint.facts["position"])
+        self._saved = self.start
+
+    def remaining(self, order: Iterable[Sequence[int]]) -> Iterator[list[int]]:
+        """This rank's part of each batch of indices that is still to be trained on."""
+        for batch in islice(order, self.start.steps, None):
+            yield list(batch[ranks.part(len(batch))])
+
+    def train(
+        self,
+        method: Method,
+        batches: Iterable[Any],
+        *,
+        samples: int,
+        result: nn.Module,
+        changing: Sequence[nn.Module],
+        accumulate: int | None = None,
+    ) -> None:
+        """Train to the end and save `result`. `changing` are all modules that training changes.
+
+        `batches` follow `remaining`. Call this within `seeded`: it sets torch's random state.
+        """
+        self._samples, self._result = samples, result
+        self._state, plan = State(changing, method.optimizers), self.plan
+        with ranks.together():
+            # The first batch may take long, and until it comes a signal has nothing to wait for.
+            rest = iter(batches)
+            batches = chain([next(rest)], rest)
+            self._resume()
+        self._state.align()
+        with self._signals, self._naming_the_checkpoint():
+            fit(
+                method, batches, plan.length, batch_size=plan.batch_size, samples=samples,
+                log=lambda metrics: self._write(lambda: self._run.log(metrics)),
+                show_progress=plan.progress, accumulate=accumulate or plan.accumulate, keeper=self,
+            )  # fmt: skip
+            self._write(lambda: self._run.finish(result.state_dict()))
+
+    def signal(self) -> int:
+        return self._signals.pending
+
+    def due(self, position: Position) -> bool:
+        # The gaps start short and double, so that a brief run has checkpoints too.
+        gap = min(max(self._saved.seconds, _FIRST_SECONDS), self.plan.checkpoint_every)
+        return position.seconds - self._saved.seconds >= gap or bool(self._ended_epochs(position))
+
+    def keep(self, position: Position, signal: int) -> None:
+        tensors = self._state.capture()
+
+        def save() -> None:
+            facts = {"position": asdict(position), "settings": self.stamp, "split": self._split()}
+            facts["metrics"] = self._run.settle_metrics()
+            self._run.write(CHECKPOINT, Checkpoint(facts, tensors).content())
+
+        self._write(save)
+        self._saved = position
+        # Only now: a snapshot is never ahead of the checkpoint, so no resume can contradict it.
+        self._write(self._snapshot)
+        if signal:
+            text = f"saved step {position.steps} in {self.folder}: the same command resumes it"
+            announce(text, self.plan.progress)
+            self._signals.deliver(signal)
+
+    def _resume(self) -> None:
+        self._state.separate(self.start.steps)
+        checkpoint, self._checkpoint = self._checkpoint, None
+        if checkpoint is None:
+            return
+        try:
+            self._state.restore(checkpoint.tensors)
+        except (LookupError, RuntimeError, ValueError) as error:
+            reason = repr(error)[:200]
+            raise InputError(f"{self.folder / CHECKPOINT} does not fit: {reason}") from error
+        announce(f"resuming {self.folder} after step {self.start.steps}", self.plan.progress)
+        if ranks.is_first():
+            self._run.cut_metrics(checkpoint.facts["metrics"])
+            self._snapshot()
+            if (before := checkpoint.facts["split"]) != self._split():
+                warnings.warn(
+                    f"{self.folder} goes on with {self._split()}, after {before}: the batches stay"
+                    " the same, but batch norm and the random draws do not",
+                    stacklevel=2,
+                )
+
+    def _split(self) -> str:
+        return f"{ranks.count()} rank(s) × {self.plan.accumulate} piece(s)"
+
+    def _ended_epochs(self, position: Position) -> range:
+        """The epochs that need a snapshot after the last step."""
+        if not self.plan.snapshots:
+            return range(0)
+        steps = (position.steps - 1, position.steps)
+        return range(*(count * self.plan.batch_size // self._samples + 1 for count in steps))
+
+    def _snapshot(self) -> None:
+        for epoch in self._ended_epochs(self._saved):
+            self._run.snapshot(epoch, self._result.state_dict())
+
+    def _write(self, action: Callable[[], None]) -> None:
+        with ranks.together():
+            if ranks.is_first():
+                action()
+
+    @contextmanager
+    def _naming_the_checkpoint(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, FloatingPointError) as error:
+            if self._saved.steps:
+                error.add_note(f"{self.folder} keeps its checkpoint of step {self._saved.steps}")
+            raise
