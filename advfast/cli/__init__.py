@@ -1,7 +1,10 @@
 """The `advfast` command. Commands import the library late, so that `--help` answers at once."""
 
+import io
+import os
 import sys
 import warnings
+from contextlib import redirect_stdout
 
 import typer
 
@@ -28,7 +31,11 @@ app.add_typer(retrieval.app, name="retrieval")
 
 def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    # Under torchrun the first rank prints the results, but any rank may have an error to tell.
+    first = os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ
     try:
-        app()
+        with redirect_stdout(sys.stdout if first else io.StringIO()):
+            app()
     except (InputError, OSError, FloatingPointError) as error:
-        sys.exit(f"error: {' '.join(str(error).splitlines())}")
+        text = "; ".join([str(error), *getattr(error, "__notes__", ())])
+        sys.exit(f"error: {' '.join(text.splitlines())}")

@@ -17,7 +17,7 @@ PairData = Annotated[Path, option("Image-text pairs: a CSV, a .mat or .npz file,
 def train(
     method: Annotated[str, typer.Argument(help="dcmh or cmhh")],
     data: PairData,
-    out: Annotated[Path, option("Folder for the model.")],
+    out: Annotated[Path, option("Folder for the model. An unfinished one is resumed.")],
     bits: Annotated[int, option("Code length.")] = 32,
     backbone: Annotated[str, option("A timm name, or NAME=FILE for local weights.")] = "resnet50",
     fine_tune: Annotated[bool, option("Train the backbone too.", "--fine-tune")] = False,
@@ -27,6 +27,9 @@ def train(
     steps: o.Steps = None,
     minutes: o.Minutes = None,
     batch_size: o.BatchSize = None,
+    accumulate: o.Accumulate = 1,
+    checkpoint_every: o.CheckpointEvery = None,
+    snapshots: o.Snapshots = False,
     seed: o.Seed = 0,
     device: o.Device = None,
     precision: o.Precision = "auto",
@@ -37,7 +40,8 @@ def train(
     model = crossmodal.train(
         method, data=data, out=out, bits=bits, backbone=backbone, fine_tune=fine_tune, split=split,
         split_seed=split_seed, epochs=epochs, steps=steps, minutes=minutes, seed=seed,
-        device=device, precision=precision, **given(batch_size=batch_size),
+        device=device, precision=precision, accumulate=accumulate, snapshots=snapshots,
+        **given(batch_size=batch_size, checkpoint_every=checkpoint_every),
     )  # fmt: skip
     print(f"saved {model.encoders.name} in {out}")
 

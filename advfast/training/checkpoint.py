@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load, save
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from advfast.errors import InputError
 from advfast.training import ranks
 from advfast.training.loop import parameters_of, seed_torch
-from advfast.training.tensor_files import read_tensors, serialise
+from advfast.training.tensor_files import plain_copies, read_tensors, serialise
 
 _VERSION = 1
 
@@ -52,21 +53,33 @@ class State:
         if not all(known.issuperset(parameters_of(optimizer)) for optimizer in optimizers):
             raise ValueError("a checkpoint would miss parameters that are trained")
         self.device = next(self.modules.parameters()).device
+        # Such as an attention mask. Saved, they would look like a training that has diverged.
+        self._masks = {name: x for name, x in self._buffers().items() if not x.isfinite().all()}
 
     def capture(self) -> dict[str, Tensor]:
         """Every rank must call this."""
-        tensors = dict(self.modules.state_dict(prefix="module."))
+        tensors = {
+            f"module.{name}": x
+            for name, x in self.modules.state_dict().items()
+            if name not in self._masks
+        }
         for number, optimizer in enumerate(self.optimizers):
             for index, state in optimizer.state_dict()["state"].items():
                 tensors |= {f"optimizer.{number}.{index}.{k}": v for k, v in state.items()}
-        own = {kind: source.get_state().tolist() for kind, source in self._random().items()}
-        for rank, states in enumerate(ranks.gather(own)):
-            for kind, values in states.items():
-                tensors[f"random.{rank}.{kind}"] = torch.tensor(values, dtype=torch.uint8)
+        own = {f"random.{kind}": source.get_state() for kind, source in self._random().items()}
+        if not ranks.is_first():  # each rank has batch-norm statistics of its own
+            own |= {
+                f"module.{name}": tensors[f"module.{name}"]
+                for name in self._buffers().keys() - self._masks
+            }
+        for rank, content in enumerate(ranks.gather_bytes(save(plain_copies(own)))):
+            tensors |= {f"rank.{rank}.{name}": x for name, x in load(content).items()}
         return tensors
 
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
-        self.modules.load_state_dict(_below("module.", tensors))
+        """A rank that the checkpoint does not know keeps its random state."""
+        tensors = {**tensors, **_below(f"rank.{ranks.rank()}.", tensors)}
+        self.modules.load_state_dict(self._masks | _below("module.", tensors))
         for number, optimizer in enumerate(self.optimizers):
             parameters = parameters_of(optimizer)
             state: dict[int, dict[str, Tensor]] = defaultdict(dict)
@@ -77,7 +90,7 @@ class State:
                 state[int(index)][name] = torch.empty_like(like).copy_(value)
             optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
         for kind, source in self._random().items():
-            if (key := f"random.{ranks.rank()}.{kind}") in tensors:
+            if (key := f"random.{kind}") in tensors:
                 source.set_state(tensors[key].clone())
 
     def separate(self, step: int) -> None:
@@ -93,6 +106,10 @@ class State:
             for value in values:
                 value.zero_()
         ranks.add_up(values)
+
+    def _buffers(self) -> dict[str, Tensor]:
+        values = self.modules.state_dict(keep_vars=True)
+        return {name: x for name, x in values.items() if not isinstance(x, nn.Parameter)}
 
     def _random(self) -> dict[str, torch.Generator]:
         sources = {"cpu": torch.default_generator}

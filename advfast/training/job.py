@@ -17,7 +17,7 @@ from advfast.training.checkpoint import Checkpoint, State
 from advfast.training.identity import differences
 from advfast.training.loop import Keeper, Length, Method, Position, fit, piece_shares
 from advfast.training.progress import announce
-from advfast.training.run import CHECKPOINT, SETTINGS, WEIGHTS, RunWriter, new_run
+from advfast.training.run import CHECKPOINT, SETTINGS, SKIPPED, WEIGHTS, RunWriter, new_run
 from advfast.training.signals import HeldSignals
 
 CHECKPOINT_SECONDS = 60.0
@@ -57,12 +57,14 @@ def training_job(
     `labels` are their dotted keys that only name something, such as the path of the data.
     """
     settings = {**settings, "snapshots": plan.snapshots}
-    first = ranks.gather(settings)[0]
-    ranks.check_same("folders", folder.name)
+    first, *others = ranks.gather(settings | {"out": folder.name})
+    if changes := [change for other in others for change in differences(first, other, labels)]:
+        raise InputError(
+            f"the ranks have different settings ({changes[0]}): give them all the same, or let"
+            " each work by itself within advfast.training.ranks.alone()"
+        )
     with ExitStack() as stack:
         with ranks.together():
-            if changes := differences(first, settings, labels):
-                raise InputError(f"the ranks have different settings: {changes[0]}")
             if ranks.is_first():
                 run = new_run(folder, kind, settings, labels, may_be_finished=may_be_finished)
                 stack.enter_context(run)
@@ -79,12 +81,13 @@ class Job(Keeper):
             raise InputError(f"every rank must reach the same folder {folder}")
         self.stamp = zlib.crc32((folder / SETTINGS).read_bytes())
         self._run, self._signals = RunWriter(folder), HeldSignals()
-        self._checkpoint = None
+        self._checkpoint, self._skipped = None, list[str]()
         if (folder / CHECKPOINT).exists() and not self.finished:
             self._checkpoint = Checkpoint.read(folder / CHECKPOINT)
             if self._checkpoint.facts["settings"] != self.stamp:
                 raise InputError(f"{folder / CHECKPOINT} was not written for this {SETTINGS}")
             self.start = Position(**self._checkpoint.facts["position"])
+            self._skipped = self._checkpoint.facts["skipped"]
         self._saved = self.start
 
     def remaining(self, order: Iterable[Sequence[int]]) -> Iterator[list[int]]:
@@ -100,27 +103,31 @@ class Job(Keeper):
         samples: int,
         result: nn.Module,
         changing: Sequence[nn.Module],
+        skipped: Callable[[], Iterable[str]] = tuple,
         accumulate: int | None = None,
     ) -> None:
         """Train to the end and save `result`. `changing` are all modules that training changes.
 
         `batches` follow `remaining`. Call this within `seeded`: it sets torch's random state.
+        `skipped` gives a line on each image that this rank has found unreadable.
         """
-        self._samples, self._result = samples, result
+        self._samples, self._result, self._newly_skipped = samples, result, skipped
         self._state, plan = State(changing, method.optimizers), self.plan
         with ranks.together():
             # The first batch may take long, and until it comes a signal has nothing to wait for.
             rest = iter(batches)
             batches = chain([next(rest)], rest)
             self._resume()
-        self._state.align()
+        if not self.start.steps:
+            self._state.align()
         with self._signals, self._naming_the_checkpoint():
             fit(
                 method, batches, plan.length, batch_size=plan.batch_size, samples=samples,
                 log=lambda metrics: self._write(lambda: self._run.log(metrics)),
                 show_progress=plan.progress, accumulate=accumulate or plan.accumulate, keeper=self,
             )  # fmt: skip
-            self._write(lambda: self._run.finish(result.state_dict()))
+            self._count_skipped()
+            self._write(self._finish)
 
     def signal(self) -> int:
         return self._signals.pending
@@ -132,10 +139,11 @@ class Job(Keeper):
 
     def keep(self, position: Position, signal: int) -> None:
         tensors = self._state.capture()
+        self._count_skipped()
 
         def save() -> None:
             facts = {"position": asdict(position), "settings": self.stamp, "split": self._split()}
-            facts["metrics"] = self._run.settle_metrics()
+            facts |= {"metrics": self._run.settle_metrics(), "skipped": self._skipped}
             self._run.write(CHECKPOINT, Checkpoint(facts, tensors).content())
 
         self._write(save)
@@ -167,6 +175,19 @@ class Job(Keeper):
                     " the same, but batch norm and the random draws do not",
                     stacklevel=2,
                 )
+
+    def _count_skipped(self) -> None:
+        found = chain(self._skipped, *ranks.gather(list(self._newly_skipped())))
+        self._skipped = sorted(set(found))
+
+    def _finish(self) -> None:
+        if self._skipped:
+            lines = "".join(f"{line}\n" for line in self._skipped)
+            self._run.write(SKIPPED, lines.encode(errors="backslashreplace"))
+        self._run.finish(self._result.state_dict())
+        if self._skipped:
+            text = f"skipped {len(self._skipped)} unreadable image(s): see {self.folder / SKIPPED}"
+            warnings.warn(text, stacklevel=2)
 
     def _split(self) -> str:
         return f"{ranks.count()} rank(s) × {self.plan.accumulate} piece(s)"

@@ -114,6 +114,8 @@ def step(
         ranks.add_up([parameter.grad for parameter in parameters if parameter.grad is not None])
         optimizer.step()
         losses[name] = total
+    for other in others:
+        next(other, None)  # whatever follows the last loss
     return losses
 
 
@@ -188,7 +190,7 @@ def fit(
     """Train on `batches`, this rank's parts of `batch_size` of the `samples`; log mean losses."""
     keeper, shares = keeper or Keeper(), piece_shares(batch_size, accumulate)
     groups = [group for optimizer in method.optimizers for group in optimizer.param_groups]
-    rates, device = [group["lr"] for group in groups], groups[0]["params"][0].device
+    rates, device = [group["lr"] for group in groups], parameters_of(method.optimizers[0])[0].device
     recent: dict[str, list[Tensor]] = defaultdict(list)
     steps, reported, peak = astuple(keeper.start)
     done = length.share(steps, steps * batch_size / samples, reported)

@@ -109,13 +109,18 @@ def _concatenated(own: Tensor, sizes: list[int]) -> Tensor:
     return _reduce(whole)
 
 
+def gather_bytes(content: bytes) -> list[bytes]:
+    """Every rank's content, in order."""
+    if count() == 1:
+        return [content]
+    sizes = _sizes(len(content), _PATIENCE)
+    whole = _concatenated(torch.frombuffer(bytearray(content), dtype=torch.uint8), sizes)
+    return [piece.numpy().tobytes() for piece in whole.split(sizes)]
+
+
 def gather(value: Any) -> list[Any]:
     """Every rank's value, in order. It travels as JSON: nothing received is unpickled."""
-    if count() == 1:
-        return [value]
-    own = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
-    sizes = _sizes(len(own), _PATIENCE)
-    return [json.loads(text.numpy().tobytes()) for text in _concatenated(own, sizes).split(sizes)]
+    return [json.loads(text) for text in gather_bytes(json.dumps(value).encode())]
 
 
 class _Joined(torch.autograd.Function):
@@ -127,28 +132,23 @@ class _Joined(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        # Each rank's loss is weighed by its samples, and its gradient arrives so weighed.
-        return _reduce(gradient.clone(memory_format=torch.contiguous_format)).split(ctx.sizes)[
-            ctx.rank
-        ]
+        total = _reduce(gradient.clone(memory_format=torch.contiguous_format))
+        return total.split(ctx.sizes)[ctx.rank]
 
 
 def joined(own: Tensor) -> Tensor:
     """The rows of every rank, differentiably, for a loss that compares the samples of a batch."""
     if count() == 1:
         return own
-    return (
-        _Joined.apply(own.to(torch.uint8)).bool() if own.dtype == torch.bool else _Joined.apply(own)
-    )
+    if own.dtype == torch.bool:
+        return _Joined.apply(own.byte()).bool()
+    return _Joined.apply(own)
 
 
 def check_same(what: str, value: Any) -> None:
     first, *others = gather(value)
     if any(other != first for other in others):
-        raise InputError(
-            f"the ranks have different {what}: give them all the same, or let each work by itself"
-            " within advfast.training.ranks.alone()"
-        )
+        raise InputError(f"the ranks have different {what}: they must all be given the same")
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from advfast.training.tensor_files import read_tensors, serialise
 
 FORMAT_VERSION = 1
 SETTINGS, METRICS, WEIGHTS = "settings.json", "metrics.jsonl", "weights.safetensors"
-CHECKPOINT = "checkpoint.safetensors"
+CHECKPOINT, SKIPPED = "checkpoint.safetensors", "skipped.txt"
 _LOCK, _PARTIAL, _PARTIAL_FOLDER = ".advfast.lock", ".advfast.partial", ".advfast.snapshot"
 
 
@@ -33,7 +33,7 @@ def check_unused(folder: Path, *, may_be_finished: bool = False) -> None:
         _read_settings(folder)
         return
     present = set(os.listdir(folder)) - {_LOCK, _PARTIAL} if folder.exists() else set()
-    if present and not (_is_run(folder) and present <= {METRICS, SETTINGS}):
+    if present and not (_is_run(folder) and present <= {METRICS, SETTINGS, SKIPPED}):
         raise InputError(f"{folder} holds other files: choose a new or empty folder")
 
 
@@ -161,6 +161,7 @@ def new_run(
         if not _holds_work(folder):
             writer.write_settings(wanted)
             writer.write(METRICS, b"")
+            (folder / SKIPPED).unlink(missing_ok=True)
         elif changes := differences(_read_settings(folder), wanted, labels):
             raise InputError(
                 f"{folder} holds a run with other settings ({'; '.join(changes[:4])}):"

@@ -20,12 +20,20 @@ def _checksum(tensors: Mapping[str, Tensor]) -> str:
     return f"{value:08x}"
 
 
+def plain_copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """As safetensors wants them: contiguous, and with no memory shared, as tied weights do."""
+    layout = torch.contiguous_format
+    return {
+        name: x.detach().to("cpu", memory_format=layout, copy=True) for name, x in tensors.items()
+    }
+
+
 def serialise(tensors: Mapping[str, Tensor]) -> bytes:
     """The file's content. Values that are not finite are refused."""
     for name, tensor in tensors.items():
         if not tensor.isfinite().all():
             raise FloatingPointError(f"{name} is not finite: try a lower rate")
-    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    plain = plain_copies(tensors)
     return save(plain, {"crc32": _checksum(plain)})
 
 

@@ -3,26 +3,33 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
-from itertools import tee
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import timm
 import torch
 from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
+from torch.utils.checkpoint import checkpoint
 
 from advfast.data.loader import check_batch_size, shuffled
 from advfast.data.pairs import Pairs, load_pairs
+from advfast.data.training import TrainingImages
 from advfast.errors import InputError
 from advfast.models.classifier import Classifier, FrozenClassifier, load_timm
 from advfast.ops.precision import autocast
 from advfast.retrieval.crossmodal import losses
-from advfast.retrieval.crossmodal.inputs import load, vectors
-from advfast.retrieval.crossmodal.target import Encoders, encode
+from advfast.retrieval.crossmodal.fingerprint import images_fingerprint
+from advfast.retrieval.crossmodal.inputs import chunks
+from advfast.retrieval.crossmodal.target import Encoders, batch_size_for
+from advfast.training import ranks
 from advfast.training.hardware import pick_device, pick_dtype
-from advfast.training.loop import Length, cosine_decay, fit, seeded
-from advfast.training.run import check_unused, new_run, open_run
+from advfast.training.identity import probe, probe_images
+from advfast.training.job import CHECKPOINT_SECONDS, Plan, training_job
+from advfast.training.loop import Length, cosine_decay, seeded
+from advfast.training.progress import progress as show
+from advfast.training.run import check_unused, open_run
 
 KIND = "hashing"
 LOSSES: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
@@ -96,9 +103,10 @@ class HashingModel:
 
 class _Training:
     def __init__(
-        self, network: nn.ModuleDict, method: str, fine_tune: bool, dtype: torch.dtype
+        self, network: nn.ModuleDict, method: str, fine_tune: bool, dtype: torch.dtype, pieces: int
     ) -> None:
         backbone, self.head = network["image"].children()
+        self.pieces = pieces if fine_tune else 1
         self.text, self.loss, self.dtype = network["text"], LOSSES[method], dtype
         # Batch norm keeps its pretrained statistics, which small batches would only blur.
         self.backbone = backbone.eval() if fine_tune else nn.Identity()
@@ -115,10 +123,44 @@ class _Training:
     ) -> Iterator[tuple[str, Tensor, Optimizer]]:
         images, texts, labels = batch
         with autocast(images.device, self.dtype):
-            features = self.backbone(images)
+            features = self._features(images)
+        # The loss compares every pair of samples, so it needs those of the other ranks too.
+        image, text, labels = map(
+            ranks.joined, (self.head(features.float()), self.text(texts), labels)
+        )
         similar = losses.share_a_label(labels, labels)
-        loss = self.loss(self.head(features.float()), self.text(texts), similar)
-        yield "loss", loss, self.optimizers[0]
+        yield "loss", self.loss(image, text, similar), self.optimizers[0]
+
+    def _features(self, images: Tensor) -> Tensor:
+        """Separate losses for the pieces would miss most pairs, so each piece runs twice."""
+        if self.pieces == 1:
+            return self.backbone(images)
+        pieces = images.tensor_split(self.pieces)
+        return torch.cat([checkpoint(self.backbone, x, use_reentrant=False) for x in pieces])
+
+
+@torch.no_grad()
+def _features(
+    extract: FrozenClassifier,
+    images: TrainingImages,
+    pairs: Pairs,
+    device: torch.device,
+    progress: bool,
+) -> tuple[np.ndarray, Tensor]:
+    """The training rows, with stand-ins for unreadable images, and their features.
+
+    Each rank computes a part.
+    """
+    count = len(pairs.train)
+    if count < ranks.count():
+        raise InputError(f"{count} training rows are too few for {ranks.count()} ranks")
+    own, used, parts = np.arange(count)[ranks.part(count)], [], []
+    with ranks.together(), show("encoding images", progress) as update:
+        for rows, pixels in images.batches(chunks(own, batch_size_for(pairs, "image", device))):
+            used += rows
+            parts.append(extract(pixels / 255).float())
+            update(len(used) / len(own), f"{count} rows")
+    return pairs.train[np.concatenate(ranks.gather(used))], ranks.joined(torch.cat(parts))
 
 
 def train(
@@ -135,6 +177,9 @@ def train(
     steps: int | None = None,
     minutes: float | None = None,
     batch_size: int = 64,
+    accumulate: int = 1,
+    checkpoint_every: float = CHECKPOINT_SECONDS,
+    snapshots: bool = False,
     seed: int = 0,
     device: str | torch.device | None = None,
     precision: str = "auto",
@@ -143,7 +188,7 @@ def train(
     """Train "dcmh" or "cmhh" on the training rows of `data`, by default for 100 epochs.
 
     The backbone is a timm name. It is frozen, and its features are computed once, unless
-    `fine_tune`. Pairs that hold image features need none.
+    `fine_tune`. Pairs that hold image features need none. An unfinished run in `out` is resumed.
     """
     method, out, where = method.lower(), Path(out), pick_device(device)
     if method not in LOSSES:
@@ -152,6 +197,7 @@ def train(
         raise InputError(f"bits must lie in 1 to {MAX_BITS}, not {bits}")
     length, dtype = Length.of(epochs, steps, minutes, Length(100)), pick_dtype(where, precision)
     check_batch_size(batch_size)
+    plan = Plan(length, batch_size, accumulate, checkpoint_every, snapshots, progress)
     check_unused(out)
     if isinstance(data, Pairs) and split is not None:
         raise InputError("these pairs are split already")
@@ -166,47 +212,57 @@ def train(
         "batch_size": batch_size,
         "seed": seed,
         "data": {"split": split, "seed": split_seed, "fingerprint": pairs.fingerprint()},
+        "images_fingerprint": images_fingerprint(pairs),
         "vocabulary": pairs.vocabulary,
     }
 
     with seeded(seed, where):
         module: Any = nn.Identity()
-        extract, size = module, 0
-        if vectors(pairs, "image") is None:
+        images = None
+        if pairs.read_image:
             module = load_timm(backbone).module
             module.reset_classifier(0)
             extract = FrozenClassifier(Classifier(module), where, dtype)
             size = extract.size
             settings["backbone"] = module.pretrained_cfg["architecture"]
             settings["preprocessing"] = {"size": size, "mean": extract.mean, "std": extract.std}
+            settings["dtype"] = str(dtype).removeprefix("torch.")
+            with torch.no_grad():
+                outputs = extract(probe_images(size, where)).to(dtype)
+            settings["pretrained"] = {"fingerprint": extract.fingerprint} | probe(outputs)
+            images = TrainingImages(pairs.read_image, pairs.train, size, where, cache=fine_tune)
+            used, features = _features(extract, images, pairs, where, progress)
         elif fine_tune:
             raise InputError(
                 "these pairs hold image features, so there is no backbone to fine-tune"
             )
-        features = encode(extract, pairs, "image", pairs.train, size, where, progress)
-        texts = torch.from_numpy(pairs.texts[pairs.train]).to(where).float()
-        labels = torch.from_numpy(pairs.labels[pairs.train]).to(where)
+        else:
+            assert pairs.image_features is not None
+            used = pairs.train
+            features = torch.from_numpy(pairs.image_features[used]).to(where)
+        texts = torch.from_numpy(pairs.texts[used]).to(where).float()
+        labels = torch.from_numpy(pairs.labels[used]).to(where)
         settings["inputs"] = [features.shape[1], texts.shape[1]]
 
         network = _network(module, settings).to(where, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        training = _Training(network, method, fine_tune, dtype)
+        training = _Training(network, method, fine_tune, dtype, accumulate)
         heads = [part for part in network.modules() if isinstance(part, _Head)]
         for head, examples in zip(heads, (features, texts), strict=True):
             head.standardise(examples)
-        order, ahead = tee(shuffled(len(texts), batch_size, seed))
-        images: Iterator[Tensor] = (features[rows] for rows in ahead)
-        if fine_tune:
-            pixels = load(pairs, "image", (pairs.train[rows] for rows in ahead), size, where)
-            images = map(extract.normalise, pixels)
-        with new_run(out, KIND, settings) as run:
-            fit(
-                training,
-                ((x, texts[rows], labels[rows]) for x, rows in zip(images, order, strict=True)),
-                length,
-                batch_size=batch_size,
-                samples=len(texts),
-                log=run.log,
-                show_progress=progress,
+        with training_job(out, KIND, settings, plan) as job:
+            order = job.remaining(shuffled(len(texts), batch_size, seed))
+            inputs = (
+                ((rows, extract.normalise(pixels / 255)) for rows, pixels in images.batches(order))
+                if images and fine_tune
+                else ((rows, features[rows]) for rows in order)
             )
-            run.finish(network.state_dict())
+            job.train(
+                training,
+                ((x, texts[rows], labels[rows]) for rows, x in inputs),
+                samples=len(texts),
+                result=network,
+                changing=[*heads, training.backbone],
+                skipped=images.skipped.values if images else tuple,
+                accumulate=1,  # the method cuts its own pieces
+            )
     return HashingModel(out)
