@@ -118,10 +118,13 @@ def reds(tmp_path_factory):
 
 
 @pytest.mark.parametrize("method", ["gap", "cda", "ttp", "m3d", "pattern"])
-def test_every_method_learns(quick_train, photos, reds, method):
+@pytest.mark.parametrize("recipe", ["paper", "fast"])
+def test_every_method_learns(quick_train, photos, reds, method, recipe):
     examples = {"target_data": reds} if method in ("ttp", "m3d") else {}
-    steps = 8 if method == "m3d" else 25
-    attack = quick_train(method, recipe="fast", steps=steps, precision="fp32", **examples)
+    options = {"recipe": recipe, "steps": 10 if method == "m3d" else 40, "batch_size": 2}
+    if recipe == "paper" and method != "pattern":
+        options |= {"lr": 0.02, "width": 4, "eps": 16 / 255}
+    attack = quick_train(method, precision="fp32", **options, **examples)
     (result,) = evaluate(attack, data=photos, victims=colour_classifier(2), progress=False)
     assert result.black_box_mean == 1
 
@@ -183,13 +186,12 @@ def test_other_files_do_not_import(tmp_path):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize(("method", "steps"), [("gap", 40), ("cda", 40), ("ttp", 40), ("m3d", 10)])
-def test_paper_recipes_learn_with_a_real_surrogate(quick_train, real_data, method, steps):
-    surrogate = Classifier(timm.create_model("resnet18.a1_in1k", pretrained=True), size=64)
-    options = {"surrogate": surrogate, "data": real_data / "imagenet", "target": 84, "width": 8}
-    attack = quick_train(method, steps=steps, batch_size=4, lr=4e-3, **options)
-    (pixels,) = load_batches(ImageFolder(real_data / "nips2017").read, [range(48)], 64)
-    model = FrozenClassifier(surrogate, CPU)
-    before, after = (model(x).log_softmax(1)[:, 84] for x in (pixels / 255, attack(pixels / 255)))
-    print(method, before.mean(), after.mean())
-    assert after.mean() > before.mean() + 1
+@pytest.mark.parametrize(("method", "steps"), [("gap", 40), ("cda", 40), ("ttp", 40), ("m3d", 8)])
+def test_every_loss_learns_with_a_real_surrogate(quick_train, real_data, method, steps):
+    surrogate = Classifier(timm.create_model("resnet50.tv_in1k", pretrained=True), size=64)
+    options = {"surrogate": surrogate, "data": real_data / "imagenet", "target": 109}
+    attack = quick_train(method, recipe="fast", steps=steps, fade=1, **options)
+    (pixels,) = load_batches(ImageFolder(real_data / "nips2017").read, [range(32)], 64)
+    logits = map(FrozenClassifier(surrogate, CPU), (pixels / 255, attack(pixels / 255)))
+    before, after = ((z > z[:, [109]]).sum(1).median() for z in logits)  # the target's rank
+    assert after < before / 2

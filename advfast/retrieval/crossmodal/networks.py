@@ -1,12 +1,14 @@
 """ReGeNet's networks. A generator returns unbounded scores and its pooled inner feature."""
 
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 LABEL_FEATURES, _HIDDEN = 64, 256
+_SHARPEST = 6.0
 
 
 def mlp(*widths: int) -> nn.Sequential:
@@ -31,6 +33,7 @@ class ImageGenerator(nn.Module):
         super().__init__()
         self.features = inner = 2 * width
         self.patterns = nn.Parameter(torch.zeros(slots, size, size, 3))
+        self.sharpness = nn.Buffer(torch.ones(()))
         self.encoder = nn.Sequential(
             _normed(nn.Conv2d(3, width, 4, stride=4, bias=False)),
             _normed(nn.Conv2d(width, inner, 3, stride=2, padding=1, bias=False)),
@@ -59,7 +62,21 @@ class ImageGenerator(nn.Module):
         joined = torch.cat([self.decoder(inner), F.pixel_unshuffle(centred, 4).to(inner.dtype)], 1)
         scores = F.pixel_shuffle(self.last(joined), 4)[:, :, :height, :width]
         pattern = torch.tensordot(slots, self.patterns, 1).permute(0, 3, 1, 2)
-        return scores.float() + pattern, inner.mean((2, 3)).float()
+        return self.sharpness * (scores.float() + pattern), inner.mean((2, 3)).float()
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **more: Any) -> None:
+        state_dict.setdefault(f"{prefix}sharpness", torch.ones(()))  # stored runs may have none
+        super()._load_from_state_dict(state_dict, prefix, *args, **more)
+
+
+def sharpen(model: nn.Module, done: float) -> None:
+    """Scale the image scores up over the second half of the training.
+
+    Small scores keep tanh's gradient while the patterns form, and large ones spend the budget.
+    """
+    for module in model.modules():
+        if isinstance(module, ImageGenerator):
+            module.sharpness.fill_(_SHARPEST ** max(2 * done - 1, 0))
 
 
 class VectorGenerator(nn.Module):

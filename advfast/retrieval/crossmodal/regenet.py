@@ -34,7 +34,7 @@ PULL = 0.1  # the weight of the terms that draw a query to its decoy
 SOFTNESS = 8.0  # keeps a gradient on the queries that the model is surest of
 MAX_CLASSES = 1000  # each has a pattern of a query's size
 _RATE, _DISCRIMINATOR_RATE, _FADE, _CROP = 2e-4, 2e-4, 0.2, 0.4
-_PATTERN = {"lr": 0.25, "betas": (0.0, 0.99), "weight_decay": 0.03}
+_PATTERN = {"lr": 0.1, "betas": (0.0, 0.99), "weight_decay": 0.08}
 _KEPT_WORDS, _ADDED_WORDS = 0.5, 0.3
 _CACHED_IMAGES = 8192
 
@@ -141,6 +141,7 @@ class Training:
         clean = {m: _augmented(x, done) if x.dim() == 4 else x for m, x in clean.items()}
         if "text" in clean and self.bag_of_words:
             clean["text"] = _reworded(clean["text"], self.word_shares)
+        networks.sharpen(self.model, done)
         decoy, guide, slots = self.model.guidance(labels)
         fakes, features = {}, []
         for m, x in clean.items():
