@@ -35,8 +35,6 @@ def report(
     out = Path(out)
     if out.exists() and _MARK.encode() not in out.read_bytes()[:500]:
         raise InputError(f"{out} exists and is not a report: choose another file")
-    if tables is not None and any(Path(tables).glob("*")):
-        raise InputError(f"{tables} is not empty: choose another folder for the tables")
     found = {path.resolve(): path for run in runs for path in _stored(Path(run))}.values()
     evaluations = [
         r for path in found if path.parent.name == FOLDER for r in read_evaluations(path)
@@ -54,7 +52,8 @@ def report(
     examples = [
         (method_name(group[0]), group[0].evaluations[0])
         for group in grouped(
-            (s for s in widest if s.evaluations[0].example), lambda s: (s.method, s.recipe)
+            (s for s in widest if s.evaluations[0].example and s.setting.method != "clean"),
+            lambda s: (s.method, s.recipe),
         ).values()
     ]
     pictures = [path.with_name("top-results.png") for path in attacks]
@@ -104,11 +103,17 @@ def _short_names(folders: list[Path]) -> dict[Path, str]:
 
 
 def _export(tables: Sequence[Table], folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
+    contents = {}
     for number, table in enumerate(tables, 1):
         words = re.findall("[a-z0-9]+", table.title.lower().partition(" on ")[0])
         stem = f"{number:02}-{'-'.join(words)[:60]}"
         # Spreadsheets need the byte order mark to read UTF-8.
-        (folder / f"{stem}.csv").write_text(table.csv(), "utf-8-sig", "replace", newline="")
-        (folder / f"{stem}.md").write_text(table.markdown(), "utf-8", "replace")
-        (folder / f"{stem}.tex").write_text(table.latex(), "utf-8", "replace")
+        texts = {"csv": f"\ufeff{table.csv()}", "md": table.markdown(), "tex": table.latex()}
+        for suffix, text in texts.items():
+            contents[folder / f"{stem}.{suffix}"] = text.encode(errors="replace")
+    for path, content in contents.items():
+        if path.exists() and path.read_bytes() != content:
+            raise InputError(f"{path} exists with other content: choose another folder for tables")
+    folder.mkdir(parents=True, exist_ok=True)
+    for path, content in contents.items():
+        path.write_bytes(content)

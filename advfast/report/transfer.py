@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from pathlib import PurePath
 from statistics import fmean
 from typing import TypeVar
 
@@ -77,7 +78,7 @@ def scope(summary: Summary) -> str:
     """The images that a table or a plot is about."""
     first = summary.evaluations[0]
     bf16 = ", victims in bf16" if first.precision != "fp32" else ""
-    return f"{len(first.victims[0].outcomes):,} images of {first.data}{bf16}"
+    return f"{len(first.victims[0].outcomes):,} images of {PurePath(first.data).name or first.data}{bf16}"
 
 
 def main_rate(setting: Setting) -> tuple[str, str]:

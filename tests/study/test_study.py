@@ -10,7 +10,8 @@ from advfast.report.page import report
 from advfast.study import run_study, transfer
 from advfast.study.config import SHIPPED, read_config
 from advfast.transfer.recipes import RECIPES
-from advfast.transfer.store import read_evaluations
+from advfast.transfer.store import read_evaluations, store
+from tests.evaluations import made_up
 from tests.toys import write_images
 
 HOSTILE = "<img src=x onerror=alert(1)>"
@@ -158,3 +159,9 @@ def test_a_report_replaces_only_a_report(tmp_path):
         report(tmp_path, out=tmp_path / "mine.html")
     with pytest.raises(InputError, match="no run"):
         report(tmp_path, out=tmp_path / "new.html")
+    store(tmp_path, made_up(["11", "10"]))
+    options = {"out": tmp_path / "new.html", "tables": tmp_path / "tables"}
+    assert report(tmp_path, **options) == report(tmp_path, **options)
+    next(tmp_path.glob("tables/*.tex")).write_text("mine")
+    with pytest.raises(InputError, match="other content"):
+        report(tmp_path, **options)
