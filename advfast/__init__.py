@@ -1,1 +1,13 @@
 """Measure adversarial robustness with generative attacks, on fused kernels."""
+
+from importlib import import_module
+from typing import Any
+
+__all__ = ["freeze"]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports torch late, so that `advfast --help` answers at once."""
+    if name in __all__:
+        return getattr(import_module("advfast.models.frozen"), name)
+    raise AttributeError(f"module 'advfast' has no attribute {name!r}")

@@ -32,3 +32,13 @@ def colour_classifier(gain=1.0, name="colour"):
 
 def read_pixels(path):
     return torch.from_numpy(np.array(Image.open(path))).permute(2, 0, 1)
+
+
+def with_statistics(model):
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            for tensor in (module.running_mean, module.bias):
+                tensor.data.normal_(0, 0.1)
+            for tensor in (module.running_var, module.weight):
+                tensor.data.uniform_(0.5, 1.5)
+    return model

@@ -2,7 +2,7 @@
 
 import importlib
 import importlib.util
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -41,14 +41,23 @@ def use_backend(name: str) -> Iterator[None]:
         _forced = before
 
 
-def _untraced(args: tuple[Any, ...]) -> bool:
+def untraced(args: Sequence[Any]) -> bool:
     """Whether nothing watches this call, so that it may skip the dispatcher's cost."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
         return False
     for arg in args:
-        if type(arg) is not Tensor and isinstance(arg, Tensor):
+        if type(arg) not in (Tensor, torch.nn.Parameter) and isinstance(arg, Tensor):
             return False
     return not (torch._C._is_tracing() or torch._C._are_functorch_transforms_active())
+
+
+def refuse_second_derivative(name: str) -> None:
+    """For the start of a backward pass that autograd cannot see into."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            f"{name} has no second derivative on its fused kernels: call it in"
+            ' float64 or under advfast.ops.use_backend("reference")'
+        )
 
 
 class Kernel:
@@ -89,11 +98,7 @@ class Kernel:
         """
 
         def checked_backward(ctx: Any, grad: Tensor, _: None = None) -> Any:
-            if torch.is_grad_enabled():
-                raise RuntimeError(
-                    f"{self.name} has no second derivative on its fused kernels: call it in"
-                    ' float64 or under advfast.ops.use_backend("reference")'
-                )
+            refuse_second_derivative(self.name)
             return backward(ctx, grad)
 
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -115,7 +120,7 @@ class Kernel:
 
     def __call__(self, *args: Any) -> Tensor:
         """The first output."""
-        if _untraced(args):
+        if untraced(args):
             return self.direct(*args)
         result = self.op(*args)
         return result[0] if isinstance(result, tuple) else result

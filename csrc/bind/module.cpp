@@ -9,6 +9,7 @@
 namespace advfast {
 
 void bind_hamming(pybind11::module_&);
+void bind_layers(pybind11::module_&);
 void bind_ops(pybind11::module_&);
 
 namespace {
@@ -54,5 +55,6 @@ PYBIND11_MODULE(_C, module) {
   module.def("has_bf16", &has_bf16);
 
   bind_hamming(module);
+  bind_layers(module);
   bind_ops(module);
 }

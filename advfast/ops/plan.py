@@ -1,0 +1,156 @@
+"""The calls of a forward pass and of its backward pass, gathered layer by layer."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from advfast.ops.program import Buffer, Call, Floats, Map, Operand, round_up
+
+
+class Unsupported(Exception):
+    """The C++ layers do not take these shapes. torch either does, or says what is wrong."""
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise Unsupported
+
+
+class Plan:
+    """`images` is the batch size if the weights are being trained, and None if they are frozen."""
+
+    def __init__(
+        self, dtype: torch.dtype, backward: bool, images: int | None, packed: dict[Hashable, Tensor]
+    ) -> None:
+        self.bits, self.backward, self.images = 8 * dtype.itemsize, backward, images
+        self.packed = packed  # frozen weights, which plans share
+        self.calls: list[Call] = []
+        self.parameters: list[tuple[nn.Module, str]] = []
+        self.constant: set[Buffer] = set()  # inputs that need no gradient
+        self._tape: list[tuple[Map, Map | None, Map | None, Callable[[Map], None]]] = []
+        self._gradients: dict[Buffer, Buffer] = {}
+        self._borrowed: dict[Buffer, Map] = {}  # gradients that so far equal another map
+        self._last: dict[Buffer, tuple[Map, list[Call]]] = {}
+
+    def new(self, size: Sequence[int], channels: int, bits: int | None = None) -> Map:
+        require(min(size) > 0)
+        return Map(Buffer(size[0], size[1], round_up(channels, 16), bits or self.bits), channels)
+
+    def external(self, key: Hashable, size: Sequence[int], channels: int) -> Map:
+        return Map(Buffer(size[0], size[1], channels, self.bits, key), channels)
+
+    def floats(self, count: int) -> Map:
+        """Room that does not grow with the batch, in training."""
+        return self.new((1, 1), -(-count // (self.images or 1)), 32)
+
+    def parameter(self, module: nn.Module, name: str) -> tuple[Floats, Floats]:
+        """A tensor that is read at each run, and its gradient."""
+        self.parameters.append((module, name))
+        index = len(self.parameters) - 1
+        return Floats(("parameter", index)), Floats(("parameter gradient", index))
+
+    def emit(self, kind: str, settings: dict[str, Any] | None = None, **operands: Operand) -> Call:
+        self.calls.append(Call(kind, operands, settings or {}))
+        return self.calls[-1]
+
+    def finish(
+        self,
+        out: Map,
+        calls: Sequence[Call],
+        backward: Callable[[Map], None],
+        add: Map | None = None,
+        relu: bool = False,
+    ) -> Map:
+        """Have `calls` write relu(their result + add) to `out`.
+
+        `backward` will get the gradient of their result.
+        """
+        require(add is None or (add.size, add.channels) == (out.size, out.channels))
+        signs = self.new(out.size, out.channels, 1) if relu and self.backward else None
+        for call in calls:
+            call.operands |= {"out": out, "add": add, "signs": signs}
+            call.settings = call.settings | {"relu": relu}
+        self._tape.append((out, add, signs, backward))
+        return out
+
+    def copy(self, x: Map) -> Map:
+        call = self.emit("scale", source=x)
+        return self.finish(self.new(x.size, x.channels), [call], lambda grad: self.send(x, grad))
+
+    def concatenate(self, parts: Sequence[Map]) -> Map:
+        """Places the parts side by side, so that most are never copied."""
+        require(all(part.size == parts[0].size and part.channels % 16 == 0 for part in parts))
+        group, channels = parts[0].placed.buffer, 0
+        for part in parts:
+            if part.placed != Map(group, part.channels, channels):
+                break
+            channels += part.channels
+        else:
+            return Map(group, channels)
+        # As in a DenseNet, the first parts may already fill a concatenation, which then grows.
+        if channels != group.channels or not any(part.buffer.within for part in parts[:1]):
+            group, channels = Buffer(*parts[0].size, 0, self.bits), 0
+        for part in parts:
+            if channels > 0:
+                channels -= part.channels
+                continue
+            written = any(out == part for out, *_ in self._tape)
+            if part.buffer.within or part.buffer in self.constant or not written:
+                part = self.copy(part)
+            part.buffer.within = (group, group.channels)
+            group.channels += part.channels
+        return Map(group, group.channels)
+
+    def wants(self, x: Map) -> bool:
+        return x.buffer not in self.constant
+
+    def _own(self, x: Map) -> Map:
+        root = x.placed.buffer
+        if root not in self._gradients:
+            self._gradients[root] = replace(root, external=None)
+        return replace(x.placed, buffer=self._gradients[root])
+
+    def accumulate(self, x: Map, emit: Callable[[], Sequence[Call]]) -> None:
+        """Add the result of the calls that `emit` makes to the gradient of `x`."""
+        if not self.wants(x):
+            return
+        root = x.placed.buffer
+        add = self._own(x) if root in self._gradients else self._borrowed.pop(root, None)
+        if root not in self._gradients and not x.whole:
+            self.emit("scale", source=add, out=self._own(Map(root, root.channels)))
+            add = self._own(x)
+        calls = list(emit())
+        for call in calls:
+            call.operands |= {"out": self._own(x), "add": add}
+        self._last[root] = (x.placed, calls)
+
+    def send(self, x: Map, grad: Map) -> None:
+        """Add `grad` to the gradient of `x`."""
+        root = x.placed.buffer
+        if x.whole and root not in self._gradients and root not in self._borrowed:
+            self._borrowed[root] = grad
+        else:
+            self.accumulate(x, lambda: [self.emit("scale", source=grad)])
+
+    def gradient(self, x: Map, gate: Map | None = None, own: bool = False) -> Map:
+        """The finished gradient of `x`, zeroed outside `gate`. With `own`, in its own buffer."""
+        root = x.placed.buffer
+        if root in self._borrowed and x.whole and not (gate or own):
+            return self._borrowed[root]
+        if root not in self._gradients or (gate and self._last[root][0] != x.placed):
+            self.accumulate(x, lambda: [self.emit("scale")])
+        if gate:  # the last call that adds to it applies the gate, for free
+            for call in self._last[root][1]:
+                call.operands["gate"] = gate
+        return self._own(x)
+
+    def go_back(self) -> None:
+        """Emit every layer's backward calls, once the outputs' gradients are sent."""
+        for out, add, signs, backward in reversed(self._tape):
+            grad = self.gradient(out, signs)
+            if add:
+                self.send(add, grad)
+            backward(grad)

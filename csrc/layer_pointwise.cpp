@@ -1,0 +1,334 @@
+// The layers that memory limits rather than arithmetic: scaling, pools, padding and batch norm.
+#ifdef __AVX2__
+
+#include <cmath>
+
+#include "layer_lanes.h"
+#include "parallel.h"
+
+namespace advfast {
+namespace {
+
+using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+
+// Fills `out`: row(image, y)(x)(channel) gives the values that the layer's ending starts from.
+template <class T, class Row>
+__attribute__((flatten)) void fill_rows(const Layer& layer, int64_t begin, int64_t end,
+                                        const Row row) {
+  const Ending<T> ending{layer};
+  const int64_t height = layer.out.height, width = layer.out.width, channels = layer.out.channels;
+  for (int64_t index = begin; index < end; ++index) {
+    const auto at = row(index / height, index % height);
+    auto pixel = ending.at(index / height, index % height, 0);
+    for (int64_t x = 0; x < width; ++x, pixel = ending.right(pixel)) {
+      const auto value = at(x);
+      int64_t c = 0;
+      for (; c + 2 * kLanes <= channels; c += 2 * kLanes) {
+        Floats values[2] = {value(c), value(c + kLanes)};
+        ending.finish(values, pixel, c);
+      }
+      if (c < channels) {
+        Floats values[1] = {value(c)};
+        ending.finish(values, pixel, c);
+      }
+    }
+  }
+}
+
+template <class T, class Row>
+void fill(const Layer& layer, Launch launch, const Row& row) {
+  parallel_for(launch.images * layer.out.height, launch.threads,
+               [&](int64_t begin, int64_t end) { fill_rows<T>(layer, begin, end, row); });
+}
+
+// out = value(pixel of in, pixel of other, channel)
+template <class T, class Value>
+void each(const Layer& layer, Launch launch, Value value) {
+  fill<T>(layer, launch, [&](int64_t image, int64_t y) {
+    return [=, in = layer.in.at(image, y, 0), other = layer.other.at(image, y, 0),
+            in_x = layer.in.x, other_x = layer.other.x](int64_t x) {
+      return [=](int64_t c) { return value(in + x * in_x, other + x * other_x, c); };
+    };
+  });
+}
+
+template <class T>
+void scale(const Layer& layer, Launch launch) {
+  each<T>(layer, launch, [factors = layer.weight.floats()](const char* in, const char*, int64_t c) {
+    if (!in) return Floats{};
+    return factors ? read<T>(in, c) * load(factors + c) : read<T>(in, c);
+  });
+}
+
+struct Span {
+  int64_t begin, end, origin;
+};
+
+template <class T>
+void pool(const Layer& layer, Launch launch) {
+  const auto window = [&](int axis, int64_t at, int64_t size) {
+    const int64_t origin = at * layer.stride[axis] - layer.padding[axis];
+    return Span{std::max<int64_t>(origin, 0), std::min(origin + layer.kernel[axis], size), origin};
+  };
+  const float share = 1.f / (layer.kernel[0] * layer.kernel[1]);
+  fill<T>(layer, launch, [&](int64_t image, int64_t y) {
+    return [=, &layer, in = layer.in, rows = window(0, y, layer.in.height)](int64_t x) {
+      return [=, columns = window(1, x, in.width), places = layer.other.at(image, y, x),
+              average = layer.average, side = layer.kernel[1]](int64_t c) {
+        const auto index = [&](int64_t i, int64_t j) {
+          return int((i - rows.origin) * side + j - columns.origin) - Mask{};
+        };
+        Floats result = splat(average ? 0 : -INFINITY);
+        Mask place = index(rows.begin, columns.begin);
+        for (int64_t i = rows.begin; i < rows.end; ++i)
+          for (int64_t j = columns.begin; j < columns.end; ++j) {
+            const Floats value = read<T>(in.at(image, i, j), c);
+            if (average) {
+              result += value * share;
+            } else {  // the first maximum wins, or a NaN, as in torch
+              const Floats rank = value == value ? value : splat(INFINITY);
+              place = rank > result ? index(i, j) : place;
+              result = rank > result ? value : result;
+            }
+          }
+        if (places) {
+          const Bytes narrow = __builtin_convertvector(place, Bytes);
+          std::memcpy(places + c, &narrow, kLanes);
+        }
+        return result;
+      };
+    };
+  });
+}
+
+ADVFAST_INLINE Mask read_places(const char* from) {
+#ifdef __AVX512F__
+  return Mask(_mm512_maskz_cvtepu8_epi32(0xffff, _mm_loadu_si128((const __m128i*)from)));
+#else
+  return Mask(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from)));
+#endif
+}
+
+template <class T>
+void unpool(const Layer& layer, Launch launch) {
+  std::vector<Span> windows[2];  // those that cover each row and each column
+  for (int axis = 0; axis < 2; ++axis)
+    for (int64_t at = 0; at < (axis ? layer.out.width : layer.out.height); ++at) {
+      const int64_t padded = at + layer.padding[axis], stride = layer.stride[axis];
+      windows[axis].push_back(
+          {ceil_div(std::max<int64_t>(padded - layer.kernel[axis] + 1, 0), stride),
+           std::min(padded / stride + 1, axis ? layer.in.width : layer.in.height), padded});
+    }
+  const float share = 1.f / (layer.kernel[0] * layer.kernel[1]);
+  fill<T>(layer, launch, [&](int64_t image, int64_t y) {
+    return [=, in = layer.in, places = layer.other, rows = windows[0][y], spans = windows[1].data(),
+            stride = layer.stride, side = layer.kernel[1]](int64_t x) {
+      return [=, columns = spans[x]](int64_t c) {
+        Floats total{};
+        for (int64_t i = rows.begin; i < rows.end; ++i)
+          for (int64_t j = columns.begin; j < columns.end; ++j) {
+            const Floats value = read<T>(in.at(image, i, j), c);
+            const int place = (rows.origin - i * stride[0]) * side + columns.origin - j * stride[1];
+            if (!places.data) total += value * share;
+            else total = read_places(places.at(image, i, j) + c) == place ? total + value : total;
+          }
+        return total;
+      };
+    };
+  });
+}
+
+template <class T>
+void reflect(const Layer& layer, Launch launch) {
+  const Map& in = layer.in;
+  const auto source = [&](int axis, int64_t at, int64_t size) {
+    return size - 1 - std::abs(size - 1 - std::abs(at - layer.padding[axis]));
+  };
+  fill<T>(layer, launch, [&](int64_t image, int64_t y) {
+    return [&, row = in.at(image, source(0, y, in.height), 0)](int64_t x) {
+      return [from = row + source(1, x, in.width) * in.x](int64_t c) { return read<T>(from, c); };
+    };
+  });
+}
+
+template <class T>
+void unreflect(const Layer& layer, Launch launch) {
+  struct Copies {
+    int64_t count, at[3];
+  };
+  const auto copies = [&](int axis, int64_t at, int64_t size) {
+    const int64_t pad = layer.padding[axis], back = size - 1 - at;
+    Copies found{1, {at + pad}};
+    if (at > 0 && at <= pad) found.at[found.count++] = pad - at;
+    if (back > 0 && back <= pad) found.at[found.count++] = pad + size - 1 + back;
+    return found;
+  };
+  fill<T>(layer, launch, [&](int64_t image, int64_t y) {
+    return [&, image, rows = copies(0, y, layer.out.height)](int64_t x) {
+      return [&, columns = copies(1, x, layer.out.width)](int64_t c) {
+        Floats total{};
+        for (int64_t i = 0; i < rows.count; ++i)
+          for (int64_t j = 0; j < columns.count; ++j)
+            total += read<T>(layer.in.at(image, rows.at[i], columns.at[j]), c);
+        return total;
+      };
+    };
+  });
+}
+
+// Each channel's sums of two terms, which add(pixel of in, pixel of other, channel, a, b) adds.
+// Rows are summed in floats and then in doubles, in an order that the threads do not change.
+template <class Add>
+std::vector<double> channel_sums(const Layer& layer, Launch launch, const Add add) {
+  const Map &in = layer.in, &other = layer.other;
+  const int64_t channels = in.channels, rows = launch.images * in.height;
+  const int64_t parts = std::clamp<int64_t>(rows * in.width / 1024, 1, 64);
+  std::vector<double> sums(parts * 2 * channels);
+  parallel_for(parts, launch.threads, [&](int64_t begin, int64_t end) {
+    auto* row_sums = reinterpret_cast<float*>(workspace(8 * channels));
+    for (int64_t part = begin; part < end; ++part)
+      for (int64_t row = rows * part / parts; row < rows * (part + 1) / parts; ++row) {
+        const char* first = in.at(row / in.height, row % in.height, 0);
+        const char* second = other.at(row / in.height, row % in.height, 0);
+        std::fill_n(row_sums, 2 * channels, 0.f);
+        for (int64_t x = 0; x < in.width; x += 8)
+          for (int64_t c = 0; c < channels; c += kLanes) {
+            Floats a{}, b{};
+            for (int64_t i = x; i < std::min(x + 8, in.width); ++i)
+              add(first + i * in.x, second + i * other.x, c, a, b);
+            store(row_sums + c, load(row_sums + c) + a);
+            store(row_sums + channels + c, load(row_sums + channels + c) + b);
+          }
+        for (int64_t c = 0; c < 2 * channels; ++c) sums[part * 2 * channels + c] += row_sums[c];
+      }
+  });
+  for (int64_t part = 1; part < parts; ++part)
+    for (int64_t c = 0; c < 2 * channels; ++c) sums[c] += sums[part * 2 * channels + c];
+  return sums;
+}
+
+// `moments` takes each channel's mean, and then the inverses of the deviations.
+template <class T>
+void normalise(const Layer& layer, Launch launch) {
+  const Map& in = layer.in;
+  const int64_t channels = in.channels;
+  const double count = launch.images * in.height * in.width;
+  // Measured from a typical pixel, so that a large mean does not cancel the variance.
+  const char* origin = in.at(0, in.height / 2, in.width / 2);
+  const auto sums = channel_sums(
+      layer, launch, [=](const char* pixel, const char*, int64_t c, Floats& a, Floats& b) {
+        const Floats value = read<T>(pixel, c) - read<T>(origin, c);
+        a += value, b += value * value;
+      });
+  float *means = layer.moments.floats(), *inverses = means + channels;
+  std::vector<float> factors(channels), shifts(channels);
+  std::fill_n(means, 2 * channels, 0.f);
+  for (int64_t c = 0; c < layer.outputs; ++c) {
+    const double offset = sums[c] / count;
+    const double variance = std::max(sums[channels + c] / count - offset * offset, 0.);
+    means[c] = offset + float(reinterpret_cast<const T*>(origin)[c]);
+    inverses[c] = 1 / std::sqrt(variance + layer.eps);
+    factors[c] = layer.weight.floats()[c] * inverses[c];
+    shifts[c] = layer.bias.floats()[c];
+    float &running_mean = layer.mean.floats()[c], &running_variance = layer.variance.floats()[c];
+    running_mean += layer.momentum * (means[c] - running_mean);
+    running_variance += layer.momentum * (variance * count / (count - 1) - running_variance);
+  }
+  Layer padded = layer;
+  padded.bias.data = reinterpret_cast<char*>(shifts.data());
+  each<T>(padded, launch, [=, factors = factors.data()](const char* pixel, const char*, int64_t c) {
+    return (read<T>(pixel, c) - load(means + c)) * load(factors + c);
+  });
+}
+
+template <class T>
+void denormalise(const Layer& layer, Launch launch) {
+  const int64_t channels = layer.in.channels;
+  const double count = launch.images * layer.in.height * layer.in.width;
+  const float *means = layer.moments.floats(), *inverses = means + channels;
+  const auto sums = channel_sums(
+      layer, launch, [=](const char* grad, const char* input, int64_t c, Floats& a, Floats& b) {
+        const Floats value = read<T>(grad, c);
+        a += value, b += value * (read<T>(input, c) - load(means + c));
+      });
+  std::vector<float> terms(3 * channels);
+  float *factors = terms.data(), *slopes = factors + channels, *shifts = slopes + channels;
+  for (int64_t c = 0; c < layer.outputs; ++c) {
+    layer.bias_grad.floats()[c] = sums[c];
+    layer.weight_grad.floats()[c] = sums[channels + c] * inverses[c];
+    factors[c] = layer.weight.floats()[c] * inverses[c];
+    slopes[c] = -factors[c] * sums[channels + c] * inverses[c] * inverses[c] / count;
+    shifts[c] = -factors[c] * sums[c] / count;
+  }
+  each<T>(layer, launch, [=](const char* grad, const char* input, int64_t c) {
+    return read<T>(grad, c) * load(factors + c) +
+           ((read<T>(input, c) - load(means + c)) * load(slopes + c) + load(shifts + c));
+  });
+}
+
+template <class T>
+void bias_gradient(const Layer& layer, Launch launch) {
+  const auto sums = channel_sums(
+      layer, launch,
+      [](const char* grad, const char*, int64_t c, Floats& a, Floats&) { a += read<T>(grad, c); });
+  std::copy_n(sums.begin(), layer.outputs, layer.bias_grad.floats());
+}
+
+void pad(const Layer& layer) {
+  std::fill_n(layer.out.floats(), round_up(layer.outputs, 16), 0.f);
+  std::copy_n(layer.bias.floats(), layer.outputs, layer.out.floats());
+}
+
+ADVFAST_INLINE void copy_few(char* to, const char* from, int64_t bytes) {
+#ifdef __AVX512F__
+  if (bytes <= 32) {
+    const uint32_t mask = _bzhi_u32(~0u, bytes);
+    return _mm256_mask_storeu_epi8(to, mask, _mm256_maskz_loadu_epi8(mask, from));
+  }
+#endif
+  std::memcpy(to, from, bytes);
+}
+
+// Both maps are dense.
+void rearrange(const Layer& layer, Launch launch) {
+  const bool widen = layer.kind == Kind::widen;
+  const Map thin = widen ? layer.in : layer.out, wide = widen ? layer.out : layer.in;
+  const int64_t side = layer.stride[0];
+  parallel_for(launch.images * wide.height, launch.threads, [=](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      const int64_t image = row / wide.height, y = row % wide.height;
+      if (widen) std::memset(wide.at(image, y, 0), 0, wide.y);
+      for (int64_t i = 0; i < std::min(side, thin.height - y * side); ++i) {
+        char *few = thin.at(image, y * side + i, 0), *many = wide.at(image, y, 0) + i * side * thin.x;
+        for (int64_t left = thin.y, run = side * thin.x; left > 0; left -= run) {
+          copy_few(widen ? many : few, widen ? few : many, std::min(run, left));
+          few += run, many += wide.x;
+        }
+      }
+    }
+  });
+}
+
+}  // namespace
+
+template <>
+void pointwise<kLevel>(const Layer& layer, Launch launch) {
+  with_type(launch, [&]<class T>(T) {
+    switch (layer.kind) {
+      case Kind::scale: return scale<T>(layer, launch);
+      case Kind::pool: return pool<T>(layer, launch);
+      case Kind::unpool: return unpool<T>(layer, launch);
+      case Kind::reflect: return reflect<T>(layer, launch);
+      case Kind::unreflect: return unreflect<T>(layer, launch);
+      case Kind::normalise: return normalise<T>(layer, launch);
+      case Kind::denormalise: return denormalise<T>(layer, launch);
+      case Kind::bias_gradient: return bias_gradient<T>(layer, launch);
+      case Kind::pad: return pad(layer);
+      default: return rearrange(layer, launch);
+    }
+  });
+}
+
+}  // namespace advfast
+
+#endif

@@ -1,0 +1,199 @@
+"""The C++ layers against torch in float64, on random graphs of every kind of layer."""
+
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import fx, nn
+
+from advfast import freeze
+from advfast.models.fused import fused
+from advfast.models.lowering import cropped
+from advfast.native import extension
+from advfast.ops.precision import autocast
+from advfast.ops.program import Pool
+from advfast.ops.region import Region
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(params=["avx2", "avx512", "avx512 bf16"])
+def dtype(request, use_simd, monkeypatch):
+    """Holds the layers at one level, and fails if a region leaves its work to torch."""
+    use_simd(request.param.split()[0])
+    if not extension.has_layers("bf16" in request.param):
+        pytest.skip("this CPU runs torch's layers")
+    choose = Region._passes
+    monkeypatch.setattr(Region, "_passes", lambda *args: choose(*args) or pytest.fail("fell back"))
+    return torch.bfloat16 if "bf16" in request.param else torch.float32
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def random_layer(draw, channels):
+    outputs, kind = draw.choice([3, 16, 16, 32, 40, 48, 80, 144]), draw.randrange(12)
+    kernel, stride = draw.choice([1, 2, 3, 5, (1, 3), (4, 1)]), draw.choice([1, 1, 2, 3, (1, 2)])
+    if kind < 2:
+        gap = draw.choice([1, 2]) if stride == 1 else 1
+        return nn.Conv2d(channels, outputs, kernel, stride, draw.randrange(3), gap, bias=kind == 0)
+    if kind < 4:
+        return nn.Conv2d(channels, outputs, 3, padding=draw.choice([0, 1, 1, 2]), bias=kind == 2)
+    if kind == 4:
+        pads = draw.randrange(2), draw.randrange(2)
+        return nn.ConvTranspose2d(channels, outputs, kernel, 2, *pads)
+    if kind < 7:
+        norm = nn.BatchNorm2d(channels)
+        for tensor in (norm.weight, norm.running_var, norm.bias, norm.running_mean):
+            tensor.data.uniform_(0.2, 1.5)
+        return norm
+    if kind == 7:
+        return nn.MaxPool2d(draw.choice([2, 3]), stride, draw.randrange(2), 1, False, outputs < 32)
+    if kind == 8:
+        return nn.AvgPool2d(draw.choice([2, 3]), stride, draw.randrange(2))
+    return nn.ReflectionPad2d((1, 1, 2, 2)) if kind == 9 else nn.ReLU()
+
+
+def random_network(seed):
+    """With an input for it. Values are reused, summed and concatenated at will."""
+    draw, root, graph = random.Random(seed), nn.Module(), fx.Graph()
+    shape = draw.choice([3, 6, 16, 32]), draw.randint(7, 15), draw.randint(7, 15)
+    x = torch.randn(draw.randint(2, 3), *shape, dtype=torch.float64)
+    values = {graph.placeholder("x"): x}
+    while len(values) < 14:
+        node = draw.choice(list(values)[-3:])
+        value, kind = values[node], draw.randrange(10) if len(values) > 1 else None
+        alike = [n for n, v in values.items() if v.shape[2:] == value.shape[2:]]
+        function, args = None, ()
+        if len(values) > 1 and node.op == "placeholder":
+            continue
+        if kind in (0, 1):
+            other = draw.choice([n for n in alike if values[n].shape == value.shape])
+            function, args = torch.add, (node, other)
+        elif kind in (2, 3) and value.shape[1] % 16 == 0:
+            parts = [n for n in alike if values[n].shape[1] % 16 == 0 and n.target != torch.cat]
+            function, args = torch.cat, ([*parts[: draw.randrange(4)], node], 1)
+        elif kind == 4:
+            function, args = draw.choice(
+                [(cropped, (node, draw.choice(list(values)))), (F.relu, (node,))]
+            )
+        if function:
+            values[graph.call_function(function, args)] = function(*fx.map_arg(args, values.get))
+            continue
+        layer = random_layer(draw, value.shape[1])
+        if len(values) == 1 and not isinstance(layer, nn.Conv2d):
+            continue
+        try:
+            result = copy.deepcopy(layer).double()(value)
+        except RuntimeError:  # too small for the kernel
+            continue
+        if 5 <= min(result.shape[2:]) <= max(result.shape[2:]) < 24:
+            root.add_module(f"layer{len(values)}", layer)
+            values[graph.call_module(f"layer{len(values)}", (node,))] = result
+    graph.output(tuple(n for n in list(values)[1:] if not n.users or draw.random() < 0.1))
+    return fx.GraphModule(root, graph), x
+
+
+def results(function, x, weights=()):
+    """The outputs, and the gradients of a fixed random sum of them."""
+    x = x.clone().requires_grad_()
+    outputs, generator = function(x), torch.Generator().manual_seed(0)
+    loss = sum((y * torch.randn(y.shape, generator=generator)).sum() for y in outputs)
+    grads = torch.autograd.grad(loss, [x, *weights], materialize_grads=True)
+    return [*outputs, grads[0], *([torch.cat([g.flatten() for g in grads[1:]])] if weights else [])]
+
+
+def assert_as_exact(actual, plain, exact, dtype):
+    """As near to float64 as torch's own result in this precision, within a small factor."""
+    floor = 2e-5 if dtype is torch.float32 else 0.08
+    for ours, theirs, truth in zip(actual, plain, exact, strict=True):
+        assert ours.shape == truth.shape
+        assert (ours - truth).norm() <= 3 * (theirs - truth).norm() + floor * truth.norm()
+
+
+def under(dtype, function):
+    def call(x):
+        with autocast(CPU, dtype):
+            return function(x)
+
+    return call
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_frozen_graphs(seed, dtype):
+    network, x = random_network(seed)
+    frozen = freeze(network.eval(), dtype=dtype)
+    actual = results(frozen, x.float())
+    assert "_Function" in actual[-2].grad_fn.name()
+    plain = results(under(dtype, network), x.float())
+    assert_as_exact(actual, plain, results(network.double(), x), dtype)
+    with torch.no_grad():
+        assert all(map(torch.equal, frozen(x.float()), actual))
+
+
+@pytest.mark.parametrize("seed", range(20, 40))
+def test_graphs_in_training(seed, dtype, threads):
+    threads(1 + seed % 3)
+    network, x = random_network(seed)
+    if seed % 2:
+        network.to(memory_format=torch.channels_last)
+    plain, exact = copy.deepcopy(network), copy.deepcopy(network).double()
+    actual = results(under(dtype, lambda x: fused(network, x)), x.float(), [*network.parameters()])
+    assert "_Function" in actual[-3].grad_fn.name()
+    assert_as_exact(
+        [*actual, *network.buffers()],
+        [*results(under(dtype, plain), x.float(), [*plain.parameters()]), *plain.buffers()],
+        [*results(exact, x, [*exact.parameters()]), *(b.double() for b in exact.buffers())],
+        dtype,
+    )
+
+
+def test_an_image_gives_the_same_bits_in_any_batch_on_any_threads(dtype, threads, monkeypatch):
+    monkeypatch.setattr("advfast.ops.region._PIECE_BYTES", 60_000)  # uneven pieces
+    layers = [nn.Conv2d(3, 32, 3, 2), nn.ReLU(), nn.Conv2d(32, 528, 3), nn.ReLU()]
+    frozen = freeze(nn.Sequential(*layers, nn.Conv2d(528, 528, 1), nn.MaxPool2d(2)), dtype=dtype)
+    x = torch.rand(11, 3, 13, 19, requires_grad=True)
+
+    def both(rows):
+        y = frozen(x[rows])
+        return y, torch.autograd.grad(y, x, y)[0][rows]
+
+    threads(1)
+    alone = [torch.cat(parts) for parts in zip(*(both([row]) for row in range(11)), strict=True)]
+    for count in (1, 2, 3):
+        threads(count)
+        assert all(map(torch.equal, both(slice(None)), alone))
+
+
+def test_a_nan_reaches_only_its_own_image(dtype):
+    layers = [nn.Conv2d(3, 16, 1), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(16, 16, 3)]
+    x = torch.rand(3, 3, 12, 12)
+    x[1, 0, 5, 5] = torch.nan
+    found = freeze(nn.Sequential(*layers), dtype=dtype)(x).isnan()
+    assert torch.equal(found, nn.Sequential(*layers)(x).isnan())
+
+
+def test_a_weight_changed_before_the_backward_pass_raises(dtype):
+    network = nn.Sequential(nn.Conv2d(3, 16, 3), nn.Conv2d(16, 16, 3))
+    y = under(dtype, lambda x: fused(network, x))(torch.rand(1, 3, 8, 8))
+    with torch.no_grad():
+        network[1].weight.add_(1)
+    with pytest.raises(RuntimeError, match="inplace"):
+        y.sum().backward()
+
+
+def test_the_pool_lends_a_block_to_one_holder_at_a_time():
+    pool = Pool()
+    first = pool.take(1000)
+    address, view = first.data_ptr(), first[10:]
+    del first
+    second = pool.take(1000)
+    assert second.data_ptr() != address
+    del view
+    assert pool.take(500).data_ptr() == address
