@@ -11,6 +11,7 @@ from advfast.retrieval.crossmodal.budgets import make_budget
 from advfast.retrieval.crossmodal.iterative import iterate
 from advfast.retrieval.crossmodal.regenet import Settings, train_regenet
 from advfast.retrieval.crossmodal.target import batch_size_for
+from advfast.training.job import Plan
 from advfast.training.loop import Length
 
 ITERATIONS = 500
@@ -31,7 +32,14 @@ def test_image_queries(measure, target, tmp_path, name):
     rows = target.pairs.query[: batch_size_for(target.pairs, "image", target.device)]
     (x,), y = target.load("image", [rows]), target.labels(rows)
     budget = make_budget(target.pairs, "image", 8 / 255)
-    train_regenet(target, {"image": budget}, Settings(), Length(steps=1), tmp_path, 0, False)
+    train_regenet(
+        target,
+        {"image": budget},
+        Settings(),
+        Plan(Length(steps=1), Settings.batch_size, progress=False),
+        tmp_path,
+        0,
+    )
     regenet, group = ReGeNet(tmp_path), f"ReGeNet, {len(rows)} image queries"
     if name == "advfast":
         measure(group, name, lambda: regenet("image", x, y))

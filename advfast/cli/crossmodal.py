@@ -33,6 +33,7 @@ def train(
     seed: o.Seed = 0,
     device: o.Device = None,
     precision: o.Precision = "auto",
+    decoder: o.Decoder = "auto",
 ) -> None:
     """Train a cross-modal hashing model, by default for 100 epochs."""
     from advfast.retrieval import crossmodal
@@ -41,7 +42,7 @@ def train(
         method, data=data, out=out, bits=bits, backbone=backbone, fine_tune=fine_tune, split=split,
         split_seed=split_seed, epochs=epochs, steps=steps, minutes=minutes, seed=seed,
         device=device, precision=precision, accumulate=accumulate, snapshots=snapshots,
-        **given(batch_size=batch_size, checkpoint_every=checkpoint_every),
+        decoder=decoder, **given(batch_size=batch_size, checkpoint_every=checkpoint_every),
     )  # fmt: skip
     print(f"saved {model.encoders.name} in {out}")
 
@@ -52,7 +53,7 @@ def attack(
     ],
     model: Annotated[Path, typer.Argument(help="A trained hashing model.")],
     data: PairData,
-    out: Annotated[Path, option("A new folder for the run.")],
+    out: Annotated[Path, option("Folder for the run. An unfinished one is resumed.")],
     eps: Annotated[str, option("Largest change of a pixel or an image feature.")] = "8/255",
     text_eps: Annotated[str, option("Largest change of a text's entry.")] = "0.05",
     words: Annotated[int | None, option("Instead, add or remove at most so many words.")] = None,
@@ -70,9 +71,13 @@ def attack(
     width: Annotated[int | None, option("Channels of the image generator.")] = None,
     depth: Annotated[int | None, option("Its residual blocks.")] = None,
     batch_size: o.BatchSize = None,
+    accumulate: o.Accumulate = 1,
+    checkpoint_every: o.CheckpointEvery = None,
+    snapshots: o.Snapshots = False,
     seed: o.Seed = 0,
     device: o.Device = None,
     precision: o.Precision = "auto",
+    decoder: o.Decoder = "auto",
     as_json: o.Json = False,
 ) -> None:
     """Attack a model's queries, and print MAP, PER and time. ReGeNet trains first: 50 epochs."""
@@ -87,12 +92,15 @@ def attack(
     )  # fmt: skip
     from advfast.report.retrieval import retrieval_table, save_top_results
     from advfast.retrieval import crossmodal
+    from advfast.training import ranks
 
     result = crossmodal.attack(
         methods, model, data=data, out=out, eps=budgets[0], text_eps=budgets[1], words=words,
         modalities=modalities, query_labels=query_labels, iterations=counts,
         max_queries=max_queries, generator=generator, epochs=epochs, steps=steps, minutes=minutes,
-        seed=seed, device=device, precision=precision, **settings,
+        seed=seed, device=device, precision=precision, accumulate=accumulate, snapshots=snapshots,
+        decoder=decoder, **given(checkpoint_every=checkpoint_every), **settings,
     )  # fmt: skip
     print(json.dumps(result.as_dict(), indent=2) if as_json else retrieval_table(result))
-    save_top_results(out / "top-results.png", result)
+    if ranks.is_first():
+        save_top_results(out / "top-results.png", result)

@@ -71,6 +71,7 @@ def evaluate(
     budgets = [parse_eps(part) for part in eps.split(",")]
     from advfast import transfer
     from advfast.report.transfer import evaluation_text
+    from advfast.training import ranks
     from advfast.training.run import WEIGHTS
     from advfast.transfer.store import store
 
@@ -80,6 +81,8 @@ def evaluate(
         surrogate=surrogate, iterations=iterations, seed=seed, batch_size=batch_size,
         device=device, precision=precision, skip_unreadable=skip_unreadable,
     )  # fmt: skip
+    if not ranks.is_first():
+        return
     if as_json:
         print(json.dumps([result.as_dict() for result in results], indent=2))
     else:

@@ -29,4 +29,5 @@ Precision = Annotated[str, option("bf16, fp32, or auto: bf16 where the hardware 
 Accumulate = Annotated[int, option("Work through a batch in so many pieces, to need less memory.")]
 CheckpointEvery = Annotated[float | None, option("Seconds between checkpoints. [default: 60]")]
 Snapshots = Annotated[bool, option("Keep each epoch N as a run, in OUT/epoch-N.", "--snapshots")]
+Decoder = Annotated[str, option("pillow, dali, or auto: DALI on a GPU where it is installed.")]
 Json = Annotated[bool, option("Print JSON.", "--json")]

@@ -17,7 +17,7 @@ def train(
     method: Annotated[str, typer.Argument(help="cbla, gap, cda, ttp, m3d or pattern")],
     data: o.Data,
     target: Annotated[str, option(TARGET)],
-    out: Annotated[Path, option("Folder for the run.")],
+    out: Annotated[Path, option("Folder for the run. An unfinished one is resumed.")],
     surrogate: Annotated[str, option(f"A {MODEL}; or several, by commas.")] = "resnet50",
     recipe: Annotated[str, option("paper (15 epochs) or fast (10 minutes).")] = "paper",
     target_data: Annotated[Path | None, option("Target-class images, for ttp and m3d.")] = None,
@@ -35,9 +35,13 @@ def train(
     generator: Annotated[str | None, option("unet or resnet.")] = None,
     width: Annotated[int | None, option("Channels in the generator's first layer.")] = None,
     batch_size: o.BatchSize = None,
+    accumulate: o.Accumulate = 1,
+    checkpoint_every: o.CheckpointEvery = None,
+    snapshots: o.Snapshots = False,
     lr: Annotated[float | None, option("Learning rate.")] = None,
     device: o.Device = None,
     precision: o.Precision = "auto",
+    decoder: o.Decoder = "auto",
 ) -> None:
     """Train a generator against a surrogate. Unset options come from the recipe."""
     changes = given(
@@ -49,7 +53,8 @@ def train(
     attack = transfer.train(
         method, data=data, target=target, out=out, surrogate=surrogate, recipe=recipe,
         epochs=epochs, steps=steps, minutes=minutes, seed=seed, device=device, precision=precision,
-        target_data=target_data, max_images=max_images, **changes,
+        target_data=target_data, max_images=max_images, accumulate=accumulate, snapshots=snapshots,
+        decoder=decoder, **given(checkpoint_every=checkpoint_every), **changes,
     )  # fmt: skip
     print(f"saved {attack.method}, recipe {attack.recipe}, target {attack.target} in {out}")
 

@@ -10,7 +10,7 @@ from statistics import fmean
 from advfast.errors import InputError
 from advfast.report.plots import Plot
 from advfast.report.tables import Cell, Number, Table
-from advfast.training.run import METRICS, _read_settings
+from advfast.training.run import METRICS, read_settings
 
 MAX_LINES, MAX_POINTS = 12, 300  # in one plot, and in one of its lines
 
@@ -24,7 +24,7 @@ class Log:
 
     @classmethod
     def read(cls, folder: Path, name: str) -> "Log":
-        settings = _read_settings(folder)
+        settings = read_settings(folder)
         method = f"{settings.get('method', settings['kind'])} {settings.get('recipe_title', '')}"
         # A run that is still going may be in the middle of a line.
         *lines, _ = (folder / METRICS).read_text().split("\n")

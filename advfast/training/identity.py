@@ -45,7 +45,7 @@ def probe(outputs: Tensor) -> dict[str, Any]:
 
     They notice what a hash of the weights cannot, such as another normalisation or function.
     """
-    values = outputs.detach().flatten().cpu().double().numpy()
+    values = outputs.detach().nan_to_num(0, 0, 0).flatten().cpu().double().numpy()
     mixed = np.random.RandomState(0).standard_normal((8, len(values))) @ values
     tolerance = 5e-2 if outputs.dtype == torch.bfloat16 else 5e-3
     return {_PROBE: {"values": [float(f"{x:.5g}") for x in mixed], "tolerance": tolerance}}

@@ -104,7 +104,6 @@ class Job(Keeper):
         result: nn.Module,
         changing: Sequence[nn.Module],
         skipped: Callable[[], Iterable[str]] = tuple,
-        accumulate: int | None = None,
     ) -> None:
         """Train to the end and save `result`. `changing` are all modules that training changes.
 
@@ -124,7 +123,7 @@ class Job(Keeper):
             fit(
                 method, batches, plan.length, batch_size=plan.batch_size, samples=samples,
                 log=lambda metrics: self._write(lambda: self._run.log(metrics)),
-                show_progress=plan.progress, accumulate=accumulate or plan.accumulate, keeper=self,
+                show_progress=plan.progress, accumulate=plan.accumulate, keeper=self,
             )  # fmt: skip
             self._count_skipped()
             self._write(self._finish)

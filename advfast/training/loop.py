@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.checkpoint import checkpoint
 
 from advfast.errors import InputError
 from advfast.training import ranks
@@ -60,6 +61,26 @@ class Method(Protocol):
 
     def rate(self, done: float) -> float:
         """The factor on the learning rates."""
+
+
+class WholeBatch:
+    """A method whose loss compares samples, and so is no sum over the pieces of a batch.
+
+    It gets its rank's batch uncut, and takes the other ranks' samples from `ranks.joined`.
+    """
+
+    pieces = 1
+
+    def in_pieces(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """function(x), with one piece's activations in memory: backward computes each again."""
+        if self.pieces == 1:
+            return function(x)
+        return torch.cat(
+            [
+                checkpoint(function, part, use_reentrant=False)
+                for part in x.tensor_split(self.pieces)
+            ]
+        )
 
 
 def cosine_decay(done: float) -> float:
@@ -189,6 +210,8 @@ def fit(
 ) -> None:
     """Train on `batches`, this rank's parts of `batch_size` of the `samples`; log mean losses."""
     keeper, shares = keeper or Keeper(), piece_shares(batch_size, accumulate)
+    if isinstance(method, WholeBatch):
+        method.pieces, shares = accumulate, piece_shares(batch_size, 1)
     groups = [group for optimizer in method.optimizers for group in optimizer.param_groups]
     rates, device = [group["lr"] for group in groups], parameters_of(method.optimizers[0])[0].device
     recent: dict[str, list[Tensor]] = defaultdict(list)

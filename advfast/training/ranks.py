@@ -55,6 +55,11 @@ def is_first() -> bool:
     return rank() == 0
 
 
+def check_single(what: str) -> None:
+    if count() > 1:
+        raise InputError(f"{what} runs in one process: start it without torchrun")
+
+
 def part(length: int) -> slice:
     """This rank's stretch of `length` items. The first ranks get one more, if any are left over."""
     size, left = divmod(length, count())

@@ -30,15 +30,16 @@ def check_unused(folder: Path, *, may_be_finished: bool = False) -> None:
     if (folder / WEIGHTS).exists() and not may_be_finished:
         raise InputError(f"{folder} holds a finished run: choose another folder")
     if _holds_work(folder):
-        _read_settings(folder)
+        read_settings(folder)
         return
     present = set(os.listdir(folder)) - {_LOCK, _PARTIAL} if folder.exists() else set()
     if present and not (_is_run(folder) and present <= {METRICS, SETTINGS, SKIPPED}):
         raise InputError(f"{folder} holds other files: choose a new or empty folder")
 
 
-def check_empty(folder: Path) -> None:
-    if folder.exists() and any(folder.iterdir()):
+def check_empty(folder: Path, own: Collection[str] = ()) -> None:
+    """`own` are names that an interrupted command has left."""
+    if folder.exists() and set(os.listdir(folder)) - {_LOCK, _PARTIAL, *own}:
         raise InputError(f"{folder} is not empty: choose another folder")
 
 
@@ -48,7 +49,7 @@ def _holds_work(folder: Path) -> bool:
 
 def _is_run(folder: Path) -> bool:
     try:
-        _read_settings(folder)
+        read_settings(folder)
     except _NewerFormat:
         raise
     except InputError:
@@ -121,7 +122,9 @@ class RunWriter:
         partial.mkdir(exist_ok=True)
         try:
             copy = RunWriter(partial)
-            copy.write_settings(_read_settings(self.folder) | {"epoch": epoch})
+            settings = read_settings(self.folder)
+            length = dict.fromkeys(settings["length"]) | {"epochs": epoch}
+            copy.write_settings(settings | {"length": length, "snapshot_of": settings["length"]})
             copy.write(METRICS, (self.folder / METRICS).read_bytes())
             copy.finish(weights)
             partial.rename(final)
@@ -162,7 +165,7 @@ def new_run(
             writer.write_settings(wanted)
             writer.write(METRICS, b"")
             (folder / SKIPPED).unlink(missing_ok=True)
-        elif changes := differences(_read_settings(folder), wanted, labels):
+        elif changes := differences(read_settings(folder), wanted, labels):
             raise InputError(
                 f"{folder} holds a run with other settings ({'; '.join(changes[:4])}):"
                 " repeat its command to resume it, or choose another folder"
@@ -170,7 +173,7 @@ def new_run(
         yield writer
 
 
-def _read_settings(folder: Path) -> dict[str, Any]:
+def read_settings(folder: Path) -> dict[str, Any]:
     if not (folder / SETTINGS).is_file():
         raise InputError(f"there is no run in {folder}: {SETTINGS} is missing")
     try:
@@ -186,7 +189,7 @@ def _read_settings(folder: Path) -> dict[str, Any]:
 @contextmanager
 def open_run(folder: Path, kind: str) -> Iterator[tuple[dict[str, Any], dict[str, Tensor]]]:
     """A finished run's settings and weights. Where the block finds them unfit, the run is named."""
-    settings = _read_settings(folder)
+    settings = read_settings(folder)
     if settings.get("kind") != kind:
         raise InputError(f"{folder} holds a {settings.get('kind')} run, not a {kind} run")
     if not (folder / WEIGHTS).is_file():

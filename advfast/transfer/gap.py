@@ -1,17 +1,21 @@
 """GAP (Poursaeed et al. 2018): the logarithm of the cross-entropy."""
 
+import torch.nn.functional as F
 from torch import Tensor
 
-from advfast.transfer.method import GeneratorMethod, Updates, cross_entropy
+from advfast.training import ranks
+from advfast.training.loop import WholeBatch
+from advfast.transfer.method import GeneratorMethod, Updates, per_row
 
 
 def log_cross_entropy(logits: Tensor, classes: int | Tensor) -> Tensor:
+    each = F.cross_entropy(logits.float(), per_row(logits, classes), reduction="none")
     # A batch that is wholly fooled can have a cross-entropy of exactly 0 in fp32.
-    return (cross_entropy(logits, classes) + 1e-12).log()
+    return (ranks.joined(each).mean() + 1e-12).log()
 
 
-class Gap(GeneratorMethod):
+class Gap(GeneratorMethod, WholeBatch):
     def losses(self, batch: Tensor, done: float) -> Updates:
         clean = self.faded(batch, done)
-        logits = self.surrogate(self.generated(clean))
+        logits = self.in_pieces(lambda x: self.surrogate(self.generated(x)), clean)
         yield "loss", self.aimed(log_cross_entropy, logits, clean), self.optimizers[0]

@@ -11,6 +11,7 @@ from advfast.data.loader import in_order, indexed_batches
 from advfast.errors import InputError
 from advfast.models.ensemble import Classifiers
 from advfast.ops.quantise import budget_levels
+from advfast.training import ranks
 from advfast.training.hardware import pick_device
 from advfast.training.progress import progress as show
 from advfast.transfer.adversary import DEFAULT_EPS
@@ -54,13 +55,17 @@ def generate(
         if root.resolve().is_relative_to(folder.root.resolve()):
             raise InputError(f"{root} lies within {data}, so its files would count as data")
     paths = [[root / name for name in folder.png_names()] for root in roots]
-    if taken := next((path for group in paths for path in group if path.exists()), None):
-        raise InputError(f"{taken} exists already: choose another folder")
+    ranks.check_same("attacks or images", [attack.name, eps, len(folder), list(map(str, roots))])
+    with ranks.together():  # so that no rank writes while another still looks
+        if taken := next((path for group in paths for path in group if path.exists()), None):
+            raise InputError(f"{taken} exists already: choose another folder")
 
     batches = in_order(len(folder), batch_size or default_batch_size(attack.device))
+    batches = batches[ranks.part(len(batches))]
     images = indexed_batches(folder.read, batches, attack.size, skip=skip_unreadable)
-    written: list[Path] = []
+    written: list[int] = []
     with (
+        ranks.together(),
         ThreadPoolExecutor(torch.get_num_threads()) as pool,
         show("generating", progress) as update,
     ):
@@ -70,6 +75,6 @@ def generate(
             for group, pixels in zip(paths, (adversarial, clean), strict=False):
                 rows = pixels.permute(0, 2, 3, 1).numpy()
                 list(pool.map(write_png, [group[index] for index in batch], rows))
-            written += [paths[0][index] for index in batch]
-            update((batch[-1] + 1) / len(folder), f"{len(written)} images")
-    return written
+            written += batch
+            update((batch[-1] + 1) / batches[-1].stop, f"{len(written)} images")
+    return [paths[0][index] for part in ranks.gather(written) for index in part]

@@ -8,6 +8,7 @@ import torch
 from advfast.errors import InputError
 from advfast.models.classifier import ClassifierLike, FrozenClassifier
 from advfast.models.weights import load_weights
+from advfast.training import ranks
 from advfast.training.run import check_empty, new_run
 from advfast.transfer.adversary import target_index
 from advfast.transfer.attack import KIND, Attack
@@ -29,6 +30,7 @@ def import_checkpoint(
     method, out, cpu = method.lower(), Path(out), torch.device("cpu")
     if method not in METHODS:
         raise InputError(f"method must be one of {', '.join(METHODS)}, not {method!r}")
+    ranks.check_single("an import")
     check_empty(out)
     recipe, _ = make_recipe(method, "paper", {})
     model = FrozenClassifier(surrogate, cpu)

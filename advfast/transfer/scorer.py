@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from PIL import Image
@@ -23,6 +24,7 @@ from advfast.errors import InputError
 from advfast.models.classifier import FrozenClassifier
 from advfast.models.ensemble import Classifiers, listed
 from advfast.ops.quantise import budget_levels
+from advfast.training import ranks
 from advfast.training.hardware import pick_dtype
 from advfast.training.progress import progress as show
 from advfast.transfer.adversary import Adversary
@@ -152,29 +154,51 @@ class Scorer:
 
         return read
 
-    @torch.no_grad()
     def _run(self, title: str, size: int, source: Source | None, defences: list[Defence]) -> _Pass:
+        """Each rank takes a stretch of whole batches, so the number of ranks changes no result."""
+        weights = [model.fingerprint for model in self.models]
+        task = [title, size, len(self.folder), len(self.batches), weights, len(defences)]
+        ranks.check_same("attacks, victims or images", task)
+        with ranks.together():
+            own = self._score_part(title, size, source, defences)
+        parts = [part for part in ranks.gather(own) if part["rows"]]
+        if not parts:
+            raise InputError(f"none of the images in {self.folder.root} can be read")
+        rows, predictions, measures = (
+            [item for part in parts for item in part[key]]
+            for key in ("rows", "predictions", "measures")
+        )
+        means = torch.tensor(measures).double().mean(0).tolist() if measures else None
+        quality = dict(zip(MEASURES, means, strict=True)) if means else None
+        seconds = sum(part["seconds"] for part in parts)
+        by_image = torch.tensor(predictions)
+        return _Pass(rows, by_image.movedim(0, 2), quality, seconds, parts[0]["first"])
+
+    @torch.no_grad()
+    def _score_part(
+        self, title: str, size: int, source: Source | None, defences: list[Defence]
+    ) -> dict[str, Any]:
+        """This rank's images, as plain lists with an item for each."""
         rows: list[int] = []
         first: list[str] = []
         predictions, measures, seconds = [], [], 0.0
-        loaded = indexed_batches(self._read, self.batches, size, skip=self.skip_unreadable)
+        batches = self.batches[ranks.part(len(self.batches))]
+        loaded = indexed_batches(self._read, batches, size, skip=self.skip_unreadable)
         with show(f"scoring {title}", self.progress) as update:
             for batch, clean in loaded:
                 clean, start = clean.to(self.device), time.perf_counter()
                 pixels = source(batch, clean).to(self.device) if source else clean
                 seconds += time.perf_counter() - start  # `quantise` has waited for the device
                 images = pixels / 255
-                predictions.append(torch.stack([self._predict(d(images)) for d in defences]))
+                classes = torch.stack([self._predict(defence(images)) for defence in defences])
+                predictions += classes.movedim(2, 0).tolist()
                 if self.quality and source:
-                    measures.append(self.quality(images, clean / 255).cpu())
+                    measures += self.quality(images, clean / 255).tolist()
                 first = first or [_png(clean[0]), _png(pixels[0])]
                 rows += batch
-                update((rows[-1] + 1) / len(self.folder), f"{len(rows)} images")
-        if not rows:
-            raise InputError(f"none of the images in {self.folder.root} can be read")
-        means = torch.cat(measures).double().mean(0).tolist() if measures else None
-        quality = dict(zip(MEASURES, means, strict=True)) if means else None
-        return _Pass(rows, torch.cat(predictions, dim=2), quality, seconds, first)
+                update((rows[-1] + 1) / batches[-1].stop, f"{len(rows)} images")
+        found = {"rows": rows, "predictions": predictions, "measures": measures}
+        return found | {"seconds": seconds, "first": first}
 
     def _predict(self, images: Tensor) -> Tensor:
         logits = torch.stack([model(images).float() for model in self.models])

@@ -1,5 +1,6 @@
 """Train a generator against a surrogate."""
 
+import zlib
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -9,12 +10,15 @@ import torch
 from torch import Tensor
 
 from advfast.data.folder import ImageFolder
-from advfast.data.loader import load_batches, shuffled
+from advfast.data.loader import shuffled
+from advfast.data.training import TrainingImages, pick_decoder
 from advfast.errors import InputError
 from advfast.models.ensemble import Classifiers, Surrogate, load_surrogate
 from advfast.training.hardware import pick_device, pick_dtype
-from advfast.training.loop import Length, fit, seeded
-from advfast.training.run import check_unused, new_run
+from advfast.training.identity import files_fingerprint, probe, probe_images
+from advfast.training.job import CHECKPOINT_SECONDS, Job, Plan, training_job
+from advfast.training.loop import Length, seeded
+from advfast.training.run import check_unused
 from advfast.transfer.adversary import target_index
 from advfast.transfer.attack import KIND, Attack
 from advfast.transfer.cbla import Cbla
@@ -29,6 +33,8 @@ from advfast.transfer.ttp import Ttp
 METHODS: dict[str, type[GeneratorMethod]] = {
     "cbla": Cbla, "gap": Gap, "cda": Cda, "ttp": Ttp, "m3d": M3d, "pattern": Cbla,
 }  # fmt: skip
+# Settings that only name something. A run may resume with others.
+_NAMES = ("recipe_title", "surrogate.name", "data.folder", "target_data.folder", "decoder")
 
 
 def train(
@@ -44,9 +50,13 @@ def train(
     epochs: float | None = None,
     steps: int | None = None,
     minutes: float | None = None,
+    accumulate: int = 1,
+    checkpoint_every: float = CHECKPOINT_SECONDS,
+    snapshots: bool = False,
     seed: int = 0,
     device: str | torch.device | None = None,
     precision: str = "auto",
+    decoder: str = "auto",
     progress: bool = True,
     **changes: Any,
 ) -> Attack:
@@ -55,17 +65,19 @@ def train(
     `target` is an index, a wnid, a class name, or None for an untargeted attack. ttp and m3d take
     photos of it from `target_data`, or else from `data`; m3d alone needs labels. `changes` replace
     fields of the recipe, such as `loss="ce"`. With no length given, `paper` runs 15 epochs and
-    `fast` 10 minutes.
+    `fast` 10 minutes. An unfinished run in `out` is resumed; docs/scaling.md has the details.
     """
     method, out = method.lower(), Path(out)
     settings, title = make_recipe(method, recipe, changes)
     length = Length.of(epochs, steps, minutes, DEFAULT_LENGTHS[recipe])
+    plan = Plan(length, settings.batch_size, accumulate, checkpoint_every, snapshots, progress)
     check_unused(out)
     whole, where = ImageFolder(data), pick_device(device)
-    folder = whole.sample(max_images, seed)
+    folder, decoder = whole.sample(max_images, seed), pick_decoder(where, decoder)
 
     with seeded(seed, where):
         model = load_surrogate(surrogate, where, pick_dtype(where, precision))
+        described = _surrogate_record(model, where)
     index = target_index(target, model.classes)
     photos = None if target_data is None else ImageFolder(target_data)
     examples, labels = extra_inputs(method, whole, folder, photos, index, model.classes)
@@ -78,35 +90,58 @@ def train(
         "target": index,
         "classes": model.classes,
         "size": model.size,
-        "surrogate": {"name": model.name, "fingerprint": model.fingerprint},
-        "data": {"folder": str(data), "images": len(folder)},
-        "target_data": examples and {"folder": str(examples.root), "images": len(examples)},
+        "surrogate": described,
+        "data": _folder_record(folder, labels),
+        "target_data": examples and _folder_record(examples),
         "dtype": str(model.dtype).removeprefix("torch."),
+        "decoder": decoder,
     }
+    sources = [
+        TrainingImages(part.read, len(part), model.size, where, decoder=decoder)
+        for part in (folder, examples)
+        if part
+    ]
 
-    def images(source: ImageFolder) -> Iterator[Tensor]:
-        order = shuffled(len(source), settings.batch_size, seed)
-        return (pixels.to(where) / 255 for pixels in load_batches(source.read, order, model.size))
+    def batches(job: Job) -> Iterator[Tensor | tuple[Tensor, ...]]:
+        streams = [
+            source.batches(job.remaining(shuffled(count, settings.batch_size, seed)))
+            for source, count in zip(sources, (len(folder), len(examples or ())), strict=False)
+        ]
+        for (used, pixels), *others in zip(*streams, strict=True):
+            batch = [pixels / 255, *(more / 255 for _, more in others)]
+            if labels:
+                batch.append(torch.tensor([labels[index] for index in used], device=where))
+            yield tuple(batch) if others else batch[0]
 
-    streams = [images(folder), *([images(examples)] if examples else [])]
-    if labels:
-        truth = torch.tensor(labels, device=where)
-        streams.append(truth[rows] for rows in shuffled(len(folder), settings.batch_size, seed))
     with seeded(seed, where):
         generator = Generator(settings, model.size).to(where)
         training = METHODS[method](generator, model, index, settings)
-        with new_run(out, KIND, record) as run:
-            fit(
+        with training_job(out, KIND, record, plan, _NAMES) as job:
+            job.train(
                 training,
-                zip(*streams, strict=True) if examples else streams[0],
-                length,
-                batch_size=settings.batch_size,
+                batches(job),
                 samples=len(folder),
-                log=run.log,
-                show_progress=progress,
+                result=generator,
+                changing=[training.trained],
+                skipped=lambda: [line for source in sources for line in source.skipped.values()],
             )
-            run.finish(generator.state_dict())
     return Attack(out, where)
+
+
+@torch.no_grad()
+def _surrogate_record(model: Surrogate, device: torch.device) -> dict[str, Any]:
+    logits = model(probe_images(model.size, device)).to(model.dtype)
+    normalisation = {"mean": model.mean, "std": model.std}
+    return {"name": model.name, "fingerprint": model.fingerprint} | normalisation | probe(logits)
+
+
+def _folder_record(folder: ImageFolder, labels: list[int] | None = None) -> dict[str, Any]:
+    return {
+        "folder": str(folder.root),
+        "images": len(folder),
+        "fingerprint": files_fingerprint(list(map(folder.read.path, range(len(folder))))),
+        "labels_fingerprint": labels and zlib.crc32(repr(labels).encode()),
+    }
 
 
 def extra_inputs(

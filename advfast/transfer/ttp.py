@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from advfast.training import ranks
+from advfast.training.loop import WholeBatch
 from advfast.transfer.method import GeneratorMethod, Updates
 
 
@@ -17,15 +19,20 @@ def _cosines(first: Tensor, second: Tensor) -> Tensor:
     return F.normalize(first) @ F.normalize(second).T
 
 
-class Ttp(GeneratorMethod):
+class Ttp(GeneratorMethod, WholeBatch):
     needs_examples = True
+
+    def _logits(self, clean: Tensor) -> Tensor:
+        """(N, views, classes)."""
+        logits = self.surrogate(self.generated(self.views(clean))).float()
+        return torch.stack(logits.chunk(3), dim=1)
 
     def losses(self, batch: tuple[Tensor, Tensor], done: float) -> Updates:
         clean, examples = batch
         with torch.no_grad():
-            real = self.surrogate(examples).float()
-        adversarial = self.generated(self.views(self.faded(clean, done)))
-        plain, *others = views = self.surrogate(adversarial).float().chunk(3)
+            real = ranks.joined(self.surrogate(examples).float())
+        logits = ranks.joined(self.in_pieces(self._logits, self.faded(clean, done)))
+        plain, *others = views = logits.unbind(1)
         terms = [_two_way_kl(view, real) for view in views]
         terms += [_two_way_kl(_cosines(plain, view), _cosines(real, real)) for view in others]
         yield "loss", torch.stack(terms).sum(), self.optimizers[0]

@@ -62,7 +62,7 @@ def test_a_snapshot_is_the_run_that_ends_there(tmp_path, monkeypatch):
     assert weights(tmp_path / "long/epoch-2") == weights(tmp_path / "short")
     assert weights(tmp_path / "long/epoch-3") == weights(tmp_path / "long")
     with open_run(tmp_path / "long/epoch-2", "toy") as (settings, _):
-        assert settings["epoch"] == 2
+        assert (settings["length"]["epochs"], settings["snapshot_of"]["epochs"]) == (2, 3)
     last = metrics(tmp_path / "long/epoch-2")[-1]
     assert (last["step"], last["samples"]) == (6, 42)
 

@@ -23,7 +23,7 @@ DATA = torch.randn(SAMPLES, 3, 4, 4, generator=torch.Generator().manual_seed(0))
 # Forked from a server that has imported these, a process starts in milliseconds.
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(
-    ["torch._dynamo", "advfast.retrieval.crossmodal", "advfast.transfer"]
+    ["pytest", "torch._dynamo", "advfast.retrieval.crossmodal", "advfast.transfer"]
 )
 
 

@@ -1,8 +1,7 @@
 """Attack a hashing model's queries and measure the damage."""
 
-import json
 from collections.abc import Iterator, Sequence
-from dataclasses import fields
+from dataclasses import asdict, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,17 +11,21 @@ import torch
 from torch import Tensor
 
 from advfast.data.pairs import Pairs, load_pairs
+from advfast.data.training import pick_decoder
 from advfast.errors import InputError
+from advfast.retrieval.crossmodal.attack_folder import QUERIES, check_open, scoring_in
 from advfast.retrieval.crossmodal.budgets import Budget, make_budget
 from advfast.retrieval.crossmodal.hashing import HashingModel
 from advfast.retrieval.crossmodal.inputs import MODALITIES
 from advfast.retrieval.crossmodal.iterative import OBJECTIVES, iterate
 from advfast.retrieval.crossmodal.regenet import ReGeNet, Settings, query_shape, train_regenet
-from advfast.retrieval.crossmodal.results import AttackResult
+from advfast.retrieval.crossmodal.results import AttackResult, Row, TaskResult
 from advfast.retrieval.crossmodal.scoring import Task, Trial
 from advfast.retrieval.crossmodal.target import Encoders, Target
+from advfast.training import ranks
+from advfast.training.hardware import pick_device
+from advfast.training.job import CHECKPOINT_SECONDS, Plan
 from advfast.training.loop import Length, seeded
-from advfast.training.run import check_empty
 
 METHODS = ("regenet", *OBJECTIVES)
 MAX_ITERATIONS = 100_000
@@ -45,9 +48,13 @@ def attack(
     epochs: float | None = None,
     steps: int | None = None,
     minutes: float | None = None,
+    accumulate: int = 1,
+    checkpoint_every: float = CHECKPOINT_SECONDS,
+    snapshots: bool = False,
     seed: int = 0,
     device: str | torch.device | None = None,
     precision: str = "auto",
+    decoder: str = "auto",
     progress: bool = True,
     **settings: Any,
 ) -> AttackResult:
@@ -58,7 +65,8 @@ def attack(
 
     ReGeNet first trains on the training rows, by default for 50 epochs, with `settings` such as
     `gcn=False`; `generator` names an earlier attack's folder to use instead. `out` gets the
-    generators, the adversarial queries and results.json.
+    generators, the adversarial queries and results.json. Until that is there, the same call
+    carries on: training resumes, and scoring starts again.
     """
     out, names = Path(out), _chosen("method", methods, METHODS)
     sources = _chosen("query labels", query_labels, ("given", "inferred"))
@@ -70,10 +78,15 @@ def attack(
     if unknown := settings.keys() - {field.name for field in fields(Settings)}:
         raise InputError(f"unknown setting {min(unknown)!r}")
     trains = "regenet" in names and generator is None
-    if not trains and (settings or any(x is not None for x in (epochs, steps, minutes))):
+    lengths = [x for x in (epochs, steps, minutes) if x is not None]
+    if not trains and (settings or lengths or snapshots or accumulate != 1):
         raise InputError("training settings were given, but no generator is to be trained")
     training, length = Settings(**settings), Length.of(epochs, steps, minutes, Length(50))
-    check_empty(out)
+    plan = None
+    if trains:
+        plan = Plan(length, training.batch_size, accumulate, checkpoint_every, snapshots, progress)
+    decoder = pick_decoder(pick_device(device), decoder)
+    check_open(out, trains)
 
     encoders, pairs = _open(model, data)
     budgets = {
@@ -88,28 +101,44 @@ def attack(
         for m, budget in budgets.items():
             regenet.check_fits(m, query_shape(pairs, m, encoders.size), budget)
     target = Target(encoders, pairs, device=device, precision=precision, progress=progress)
-    if trains:
-        train_regenet(target, budgets, training, length, out, seed, progress)
+    if plan:
+        train_regenet(target, budgets, training, plan, out, seed, decoder)
         regenet = ReGeNet(out, target.device, precision)
 
     # Evenly spaced, since files are often sorted by class.
     kept = min(max_queries or len(pairs.query), len(pairs.query))
     queries = pairs.query[np.arange(kept) * len(pairs.query) // kept]
     tasks = []
-    for m, budget in budgets.items():
-        trials = [
-            Trial(name, source, [1], partial(_generated, regenet, m, budget))
-            if name == "regenet"
-            else Trial(name, source, counts, partial(iterate, name, target, m, budget, counts))
-            for name in names
-            for source in sources
-        ]
-        trials.append(Trial("noise", None, [1], partial(_noise, budget)))
-        with seeded(seed, target.device):
-            tasks.append(Task(target, m, budget, queries, out / "queries", progress).score(trials))
-    result = AttackResult(target.name, tasks)
-    (out / "results.json").write_text(json.dumps(result.as_dict(), indent=2))
+    ranks.check_same("attacks", [out.name, names, sources, counts, kept, repr(budgets), seed])
+    with scoring_in(out, trains) as save:
+        for m, budget in budgets.items():
+            trials = [
+                Trial(name, source, [1], partial(_generated, regenet, m, budget))
+                if name == "regenet"
+                else Trial(name, source, counts, partial(iterate, name, target, m, budget, counts))
+                for name in names
+                for source in sources
+            ]
+            trials.append(Trial("noise", None, [1], partial(_noise, budget)))
+            with seeded(seed, target.device):
+                task = Task(target, m, budget, queries, out / QUERIES, progress)
+                tasks.append(_shared(task, trials))
+        result = AttackResult(target.name, tasks)
+        save(result)
     return result
+
+
+def _shared(task: Task, trials: list[Trial]) -> TaskResult:
+    """The ranks take the trials in turn. Only the first rank's result has the examples."""
+    with ranks.together():
+        own = trials[ranks.rank() :: ranks.count()]
+        scored = task.score(own) if own else None
+    gathered = ranks.gather(scored and asdict(replace(scored, examples=[])))
+    rows = [Row(**row) for part in gathered if part for row in part["rows"]]
+    order = [(trial.method, trial.labels) for trial in trials]
+    rows.sort(key=lambda row: order.index((row.method, row.labels)))
+    examples = scored.examples if scored and ranks.is_first() else []
+    return TaskResult(**gathered[0] | {"rows": rows, "examples": examples})
 
 
 def _chosen(what: str, given: str | Sequence[str], allowed: Sequence[str]) -> list[str]:

@@ -11,11 +11,10 @@ import timm
 import torch
 from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
-from torch.utils.checkpoint import checkpoint
 
 from advfast.data.loader import check_batch_size, shuffled
 from advfast.data.pairs import Pairs, load_pairs
-from advfast.data.training import TrainingImages
+from advfast.data.training import TrainingImages, pick_decoder
 from advfast.errors import InputError
 from advfast.models.classifier import Classifier, FrozenClassifier, load_timm
 from advfast.ops.precision import autocast
@@ -27,7 +26,7 @@ from advfast.training import ranks
 from advfast.training.hardware import pick_device, pick_dtype
 from advfast.training.identity import probe, probe_images
 from advfast.training.job import CHECKPOINT_SECONDS, Plan, training_job
-from advfast.training.loop import Length, cosine_decay, seeded
+from advfast.training.loop import Length, WholeBatch, cosine_decay, seeded
 from advfast.training.progress import progress as show
 from advfast.training.run import check_unused, open_run
 
@@ -101,12 +100,11 @@ class HashingModel:
         return data
 
 
-class _Training:
+class _Training(WholeBatch):
     def __init__(
-        self, network: nn.ModuleDict, method: str, fine_tune: bool, dtype: torch.dtype, pieces: int
+        self, network: nn.ModuleDict, method: str, fine_tune: bool, dtype: torch.dtype
     ) -> None:
         backbone, self.head = network["image"].children()
-        self.pieces = pieces if fine_tune else 1
         self.text, self.loss, self.dtype = network["text"], LOSSES[method], dtype
         # Batch norm keeps its pretrained statistics, which small batches would only blur.
         self.backbone = backbone.eval() if fine_tune else nn.Identity()
@@ -123,20 +121,12 @@ class _Training:
     ) -> Iterator[tuple[str, Tensor, Optimizer]]:
         images, texts, labels = batch
         with autocast(images.device, self.dtype):
-            features = self._features(images)
-        # The loss compares every pair of samples, so it needs those of the other ranks too.
+            features = self.in_pieces(self.backbone, images)
         image, text, labels = map(
             ranks.joined, (self.head(features.float()), self.text(texts), labels)
         )
         similar = losses.share_a_label(labels, labels)
         yield "loss", self.loss(image, text, similar), self.optimizers[0]
-
-    def _features(self, images: Tensor) -> Tensor:
-        """Separate losses for the pieces would miss most pairs, so each piece runs twice."""
-        if self.pieces == 1:
-            return self.backbone(images)
-        pieces = images.tensor_split(self.pieces)
-        return torch.cat([checkpoint(self.backbone, x, use_reentrant=False) for x in pieces])
 
 
 @torch.no_grad()
@@ -183,6 +173,7 @@ def train(
     seed: int = 0,
     device: str | torch.device | None = None,
     precision: str = "auto",
+    decoder: str = "auto",
     progress: bool = True,
 ) -> HashingModel:
     """Train "dcmh" or "cmhh" on the training rows of `data`, by default for 100 epochs.
@@ -198,6 +189,7 @@ def train(
     length, dtype = Length.of(epochs, steps, minutes, Length(100)), pick_dtype(where, precision)
     check_batch_size(batch_size)
     plan = Plan(length, batch_size, accumulate, checkpoint_every, snapshots, progress)
+    decoder = pick_decoder(where, decoder)
     check_unused(out)
     if isinstance(data, Pairs) and split is not None:
         raise InputError("these pairs are split already")
@@ -230,7 +222,9 @@ def train(
             with torch.no_grad():
                 outputs = extract(probe_images(size, where)).to(dtype)
             settings["pretrained"] = {"fingerprint": extract.fingerprint} | probe(outputs)
-            images = TrainingImages(pairs.read_image, pairs.train, size, where, cache=fine_tune)
+            images = TrainingImages(
+                pairs.read_image, pairs.train, size, where, decoder=decoder, cache=fine_tune
+            )
             used, features = _features(extract, images, pairs, where, progress)
         elif fine_tune:
             raise InputError(
@@ -245,7 +239,7 @@ def train(
         settings["inputs"] = [features.shape[1], texts.shape[1]]
 
         network = _network(module, settings).to(where, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        training = _Training(network, method, fine_tune, dtype, accumulate)
+        training = _Training(network, method, fine_tune, dtype)
         heads = [part for part in network.modules() if isinstance(part, _Head)]
         for head, examples in zip(heads, (features, texts), strict=True):
             head.standardise(examples)
@@ -263,6 +257,5 @@ def train(
                 result=network,
                 changing=[*heads, training.backbone],
                 skipped=images.skipped.values if images else tuple,
-                accumulate=1,  # the method cuts its own pieces
             )
     return HashingModel(out)

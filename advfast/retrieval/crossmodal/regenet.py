@@ -1,9 +1,9 @@
 """ReGeNet: generators that turn a query into an adversarial one in a single forward pass."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
-from functools import lru_cache
-from itertools import tee
+from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +15,23 @@ from torch.optim import Adam, AdamW, Optimizer
 
 from advfast.data.loader import shuffled
 from advfast.data.pairs import Pairs
+from advfast.data.training import TrainingImages
 from advfast.errors import InputError
 from advfast.ops import sample_views, sic_views
 from advfast.ops.precision import autocast
 from advfast.retrieval.crossmodal import networks
 from advfast.retrieval.crossmodal.budgets import Box, Budget, Words
 from advfast.retrieval.crossmodal.decoys import Decoys
-from advfast.retrieval.crossmodal.inputs import OTHER, load, vectors
+from advfast.retrieval.crossmodal.fingerprint import images_fingerprint
+from advfast.retrieval.crossmodal.inputs import MODALITIES, OTHER, vectors
 from advfast.retrieval.crossmodal.losses import likelihood, share_a_label
 from advfast.retrieval.crossmodal.target import Target
+from advfast.training import ranks
 from advfast.training.hardware import pick_device, pick_dtype
-from advfast.training.loop import Length, cosine_decay, faded, fit, seeded
-from advfast.training.run import new_run, open_run
+from advfast.training.identity import probe
+from advfast.training.job import Plan, training_job
+from advfast.training.loop import WholeBatch, cosine_decay, faded, seeded
+from advfast.training.run import open_run
 
 KIND = "regenet"
 ALPHA = 0.1
@@ -36,7 +41,6 @@ MAX_CLASSES = 1000  # each has a pattern of a query's size
 _RATE, _DISCRIMINATOR_RATE, _FADE, _CROP = 2e-4, 2e-4, 0.2, 0.4
 _PATTERN = {"lr": 0.1, "betas": (0.0, 0.99), "weight_decay": 0.08}
 _KEPT_WORDS, _ADDED_WORDS = 0.5, 0.3
-_CACHED_IMAGES = 8192
 
 
 @dataclass(frozen=True)
@@ -97,7 +101,7 @@ def _channels_last(module: nn.Module) -> None:
             layer.to(memory_format=torch.channels_last)
 
 
-class Training:
+class Training(WholeBatch):
     """Eq. 5 to 8 of the paper, in the reading that docs/departures.md gives."""
 
     def __init__(self, target: Target, budgets: dict[str, Budget], settings: Settings) -> None:
@@ -116,7 +120,7 @@ class Training:
         use_gcn = settings.gcn and settings.label_network
         self.gcn = networks.Gcn(fused, codes["text"].shape[1]) if use_gcn else None
 
-        trained = nn.ModuleList([self.model, self.gcn or nn.Identity()])
+        self.trained = trained = nn.ModuleList([self.model, self.gcn or nn.Identity()])
         for module in (trained, self.critics):
             _channels_last(module.to(target.device))
         self.model.decoys.choose(codes["image"] + codes["text"], target.train_labels)
@@ -156,10 +160,13 @@ class Training:
         ]
         yield "discriminator loss", torch.stack(terms).sum() / 2, self.optimizers[1]
 
-        graph = self.gcn(torch.cat(features, 1), guide) if self.gcn else None
+        graph = None
+        if self.gcn:  # it links the samples of all ranks
+            nodes = self.gcn(ranks.joined(torch.cat(features, 1)), ranks.joined(guide))
+            graph = nodes, ranks.joined(labels)
         terms = []
         for m, fake in fakes.items():
-            codes = self.target.relaxed(m, fake, SOFTNESS)
+            codes = self.in_pieces(partial(self.target.relaxed, m, softness=SOFTNESS), fake)
             binary = codes.detach().sign()
             change = F.mse_loss(fake, clean[m]) / self.spans[m] ** 2
             reconstruction = change + ALPHA * F.mse_loss(codes, binary)
@@ -176,14 +183,20 @@ class Training:
         return F.mse_loss(verdict.float(), F.pad(labels.float(), (0, 1), value=fake))
 
     def _relevance(
-        self, modality: str, codes: Tensor, labels: Tensor, decoy: Tensor, graph: Tensor | None
+        self,
+        modality: str,
+        codes: Tensor,
+        labels: Tensor,
+        decoy: Tensor,
+        graph: tuple[Tensor, Tensor] | None,
     ) -> Tensor:
+        """`graph` is the GCN's codes for the batch, and their labels."""
         others, known = self.target.train_codes[OTHER[modality]], self.target.train_labels
         loss = likelihood(codes, others, ~share_a_label(labels, known))
         if self.settings.label_network:
             loss = loss + PULL * likelihood(codes, others, share_a_label(decoy, known))
         if graph is not None:
-            loss = loss + PULL * likelihood(codes, graph, share_a_label(decoy, labels))
+            loss = loss + PULL * likelihood(codes, graph[0], share_a_label(decoy, graph[1]))
         return loss.mean()
 
 
@@ -267,42 +280,58 @@ def train_regenet(
     target: Target,
     budgets: dict[str, Budget],
     settings: Settings,
-    length: Length,
+    plan: Plan,
     out: Path,
     seed: int,
-    progress: bool,
+    decoder: str = "auto",
 ) -> None:
-    """Train on the training rows, for the modalities that have a budget."""
+    """Train on the training rows, for the modalities that have a budget.
+
+    Where `out` holds this training already, it is resumed, or else left as it is.
+    """
     pairs, rows = target.pairs, target.pairs.train
     if len(pairs.classes) > MAX_CLASSES:
         raise InputError(f"ReGeNet takes at most {MAX_CLASSES} classes, not {len(pairs.classes)}")
-    if pairs.read_image:
-        pairs = replace(pairs, read_image=lru_cache(_CACHED_IMAGES)(pairs.read_image))
-    order = (rows[batch] for batch in shuffled(len(rows), settings.batch_size, seed))
-    for_labels, *for_inputs = tee(order, 1 + len(budgets))
-    inputs = [
-        load(pairs, m, batches, target.size, target.device)
-        for m, batches in zip(budgets, for_inputs, strict=True)
-    ]
-    batches = (
-        (dict(zip(budgets, queries, strict=True)), target.labels(batch))
-        for batch, *queries in zip(for_labels, *inputs, strict=True)
-    )
-    with seeded(seed, target.device):
-        training = Training(target, budgets, settings)
-        record = {
-            "model": target.name,
-            "settings": asdict(settings),
-            "budgets": {m: asdict(budget) for m, budget in budgets.items()},
-            "shapes": training.shapes,
-            "classes": pairs.classes,
-            "vocabulary": pairs.vocabulary,
-            "length": asdict(length),
-            "seed": seed,
+    record = {
+        "model": target.name,
+        "settings": asdict(settings),
+        "budgets": {m: asdict(budget) for m, budget in budgets.items()},
+        "shapes": {m: query_shape(pairs, m, target.size) for m in budgets},
+        "classes": pairs.classes,
+        "vocabulary": pairs.vocabulary,
+        "length": asdict(plan.length),
+        "seed": seed,
+        "dtype": str(target.dtype).removeprefix("torch."),
+        "data": {
+            "fingerprint": pairs.fingerprint(),
+            "images_fingerprint": images_fingerprint(pairs),
+        },
+        "encoders": {m: probe(target.exact[m](*target.load(m, [rows[:8]]))) for m in MODALITIES},
+    }
+    images = None
+    if pairs.read_image and "image" in budgets:
+        images = TrainingImages(pairs.read_image, rows, target.size, target.device, decoder=decoder)
+
+    def batch(used: list[int], pixels: Tensor | None = None) -> tuple[dict[str, Tensor], Tensor]:
+        queries = {
+            m: pixels / 255
+            if m == "image" and pixels is not None
+            else next(target.load(m, [rows[used]]))
+            for m in budgets
         }
-        with new_run(out, KIND, record) as run:
-            fit(
-                training, batches, length, batch_size=settings.batch_size, samples=len(rows),
-                log=run.log, show_progress=progress,
-            )  # fmt: skip
-            run.finish(training.model.state_dict())
+        return queries, target.labels(rows[used])
+
+    with training_job(out, KIND, record, plan, ["model"], may_be_finished=True) as job:
+        if job.finished:
+            return
+        order = job.remaining(shuffled(len(rows), settings.batch_size, seed))
+        with seeded(seed, target.device):
+            training = Training(target, budgets, settings)
+            job.train(
+                training,
+                starmap(batch, images.batches(order)) if images else map(batch, order),
+                samples=len(rows),
+                result=training.model,
+                changing=[training.trained, training.critics],
+                skipped=images.skipped.values if images else tuple,
+            )

@@ -1,0 +1,5 @@
+"""`python -m advfast`, and so `torchrun -m advfast`."""
+
+from advfast.cli import main
+
+main()
