@@ -34,7 +34,7 @@ def baseline(surrogate, clean, tuned=False, compiled=False):
 
     def loss(params):
         with autocast(clean.device, dtype):
-            candidate = network.image(clean)
+            candidate = network.image(network(clean))
         views = plain.sic_views(plain.smooth_project(candidate, clean, RECIPE.eps), params, dtype)
         with autocast(clean.device, dtype):
             logits = surrogate(views.contiguous(memory_format=layout))

@@ -20,7 +20,7 @@ app = typer.Typer(
 )
 for command in (
     tools.demo, transfer.train, evaluation.generate, evaluation.evaluate, study.study, study.report,
-    tools.doctor,
+    evaluation.export, tools.doctor,
 ):  # fmt: skip
     app.command()(command)
 app.command("import")(transfer.import_checkpoint)

@@ -1,4 +1,4 @@
-"""`advfast generate` and `evaluate`."""
+"""`advfast generate`, `export` and `evaluate`."""
 
 import json
 import warnings
@@ -43,6 +43,19 @@ def generate(
         skip_unreadable=skip_unreadable,
     )  # fmt: skip
     print(f"wrote {len(paths)} images to {out}")
+
+
+def export(
+    run: Annotated[Path, typer.Argument(help="A finished run.")],
+    out: Annotated[Path, option("A new .pt2 file.")],
+    eps: o.Eps = "16/255",
+    size: Annotated[int | None, option("Side of its images. [default: the run's]")] = None,
+) -> None:
+    """Save a generator as a torch.export program, which runs without advfast."""
+    budget = parse_eps(eps)
+    from advfast import transfer
+
+    print(f"wrote {transfer.export(run, out, eps=budget, size=size)}")
 
 
 def evaluate(

@@ -11,10 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from advfast.errors import InputError
-from advfast.models.frozen import frozen_copy, optimise
+from advfast.models.frozen import Frozen, frozen_copy
 from advfast.models.hugging_face import load_transformers
 from advfast.models.weights import read_weights
-from advfast.ops.precision import autocast
 
 # Activations of more images leave the cache, and are fresh pages at every call.
 _CPU_PIECE = 8
@@ -86,7 +85,7 @@ def _with_weights(name: str, file: Path) -> nn.Module:
 
 
 class FrozenClassifier:
-    """A snapshot of a classifier: weights frozen, batch norm folded, channels-last, in `dtype`."""
+    """A snapshot of a classifier as `freeze` makes it, with its preprocessing."""
 
     def __init__(
         self, source: ClassifierLike, device: torch.device, dtype: torch.dtype = torch.float32
@@ -106,7 +105,7 @@ class FrozenClassifier:
         self.fingerprint = _fingerprint(model)
         example = torch.rand(2, 3, self.size, self.size, generator=torch.Generator()).to(device)
         self.classes = self._count_classes(model, example)
-        self.network = optimise(model, example, dtype)
+        self.network = Frozen(model, dtype)
         self._statistics = example.new_tensor([self.mean, self.std])[:, :, None, None]
 
     def _count_classes(self, model: nn.Module, example: Tensor) -> int:
@@ -131,10 +130,9 @@ class FrozenClassifier:
 
     def logits(self, normalised: Tensor) -> Tensor:
         """For a batch that is already at the model's size and normalisation."""
-        with autocast(normalised.device, self.dtype):
-            if not normalised.is_cpu or len(normalised) <= _CPU_PIECE:
-                return self.network(normalised)
-            return torch.cat([self.network(piece) for piece in normalised.split(_CPU_PIECE)])
+        if not normalised.is_cpu or len(normalised) <= _CPU_PIECE:
+            return self.network(normalised)
+        return torch.cat([self.network(piece) for piece in normalised.split(_CPU_PIECE)])
 
     def __call__(self, images: Tensor) -> Tensor:
         """Logits for images in [0, 1]. Another size is resized whole, with no crop."""

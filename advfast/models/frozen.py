@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, fx, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._pytree import tree_flatten
 
 from advfast.errors import InputError
@@ -37,11 +38,6 @@ def freeze(model: nn.Module, *, dtype: torch.dtype = torch.float32) -> "Frozen":
 def frozen_copy(model: nn.Module) -> nn.Module:
     """An fp32 copy in evaluation mode, which leaves `model` as it was."""
     return _snapshot(model).float()
-
-
-def optimise(model: nn.Module, example: Tensor, dtype: torch.dtype) -> nn.Module:
-    """`freeze` for a `frozen_copy`, which it uses up."""
-    return Frozen(model, dtype)
 
 
 @torch.inference_mode(False)
@@ -131,9 +127,17 @@ def _accelerated(model: nn.Module, x: Tensor, dtype: torch.dtype) -> Callable[..
     return model
 
 
+def _never_saved(_: None) -> Tensor:
+    raise fx.proxy.TraceError("the model takes gradients of its own")
+
+
 def _probe(function: Callable[..., Any], x: Tensor) -> Any:
     """Its result on a copy of `x`, from a random state that the next probe gets too."""
-    with torch.random.fork_rng([x.device] if x.is_cuda else []), torch.enable_grad():
+    with (
+        torch.random.fork_rng([x.device] if x.is_cuda else []),
+        torch.enable_grad(),
+        saved_tensors_hooks(lambda _: None, _never_saved),  # only the shape of its graph matters
+    ):
         return function(x.detach().requires_grad_(x.is_floating_point()).clone())
 
 

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from advfast.models.lowering import cropped
+
 
 def _norm_relu(channels: int) -> list[nn.Module]:
     return [nn.BatchNorm2d(channels), nn.ReLU(inplace=True)]
@@ -38,11 +40,12 @@ class UNet(nn.Module):
         x = skips.pop()
         for up, merge in zip(self.up, self.merge, strict=True):
             skip = skips.pop()
-            x = merge(torch.cat([skip, _cropped(up(x), skip)], dim=1))
+            x = merge(torch.cat([skip, cropped(up(x), skip)], dim=1))
         return self.head(x)
 
-    def image(self, x: Tensor) -> Tensor:
-        return self(x).float().sigmoid()
+    @staticmethod
+    def image(scores: Tensor) -> Tensor:
+        return scores.float().sigmoid()
 
 
 class _Residual(nn.Module):
@@ -84,12 +87,8 @@ class ResNetGenerator(nn.Sequential):
         return self.blockf[1]
 
     def forward(self, input: Tensor) -> Tensor:
-        return _cropped(super().forward(input), input)
+        return cropped(super().forward(input), input)
 
-    def image(self, x: Tensor) -> Tensor:
-        return (self(x).float().tanh() + 1) / 2
-
-
-def _cropped(x: Tensor, like: Tensor) -> Tensor:
-    """Odd sizes come back from a stride-2 round trip a little larger."""
-    return x if x.shape[2:] == like.shape[2:] else x[:, :, : like.shape[2], : like.shape[3]]
+    @staticmethod
+    def image(scores: Tensor) -> Tensor:
+        return (scores.float().tanh() + 1) / 2

@@ -29,8 +29,8 @@ _RELUS = (F.relu, F.relu_, torch.relu, "relu", "relu_")
 
 
 def cropped(x: Any, like: Any) -> Any:
-    """The top left of `x` at the size of `like`. A trace keeps it as one node."""
-    if isinstance(x, fx.Proxy):
+    """The top left of `x`: odd sizes come back from a stride-2 round trip a little larger."""
+    if isinstance(x, fx.Proxy):  # a trace keeps it as one node
         return x.tracer.create_proxy("call_function", cropped, (x, like), {})
     return x if x.shape[2:] == like.shape[2:] else x[:, :, : like.shape[2], : like.shape[3]]
 

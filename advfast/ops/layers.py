@@ -1,6 +1,6 @@
 """How each kind of layer turns into C++ calls, forward and backward."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any, NamedTuple
@@ -123,6 +123,10 @@ class Layer:
     def emit(self, plan: Plan, *sources: Map) -> Emitted:
         raise NotImplementedError
 
+    def state(self) -> Hashable:
+        """What a plan for training takes for granted, and the user may change between calls."""
+        return None
+
 
 class Convolution(Layer):
     def __init__(self, module: nn.Conv2d | nn.ConvTranspose2d | nn.Linear) -> None:
@@ -132,6 +136,10 @@ class Convolution(Layer):
             require(module.groups == 1 and module.padding_mode == "zeros")
             self.window = _Window(*map(_pair, (module.stride, module.padding, module.dilation)))
             require((1, 1) in (self.window.stride, self.window.dilation))
+
+    def state(self) -> Hashable:
+        weight = self.module.weight
+        return weight.shape, weight.stride(), weight.dtype, weight.is_cpu, self.module.bias is None
 
     def _tensor(self) -> Tensor:
         weight = self.module.weight.detach()
@@ -213,11 +221,17 @@ class Norm(Layer):
     """Batch norm: by the batch's statistics in training, and else by the running ones."""
 
     def __init__(self, module: nn.BatchNorm2d) -> None:
-        require(module.affine and module.track_running_stats and module.momentum is not None)
+        require(module.affine and module.track_running_stats)
         self.module = module
+
+    def state(self) -> Hashable:
+        norm = self.module
+        return norm.momentum, norm.eps, norm.weight.dtype, norm.weight.is_cpu
 
     def emit(self, plan: Plan, *sources: Map) -> Emitted:
         (x,), norm = sources, self.module
+        require(norm.momentum is not None and norm.weight.dtype is torch.float32)
+        require(norm.weight.is_cpu)
         require(x.channels == norm.num_features and norm.training == bool(plan.images))
         if plan.images:
             require(plan.images * x.size[0] * x.size[1] > 1)

@@ -22,6 +22,10 @@ def quantise(adversarial: Tensor, clean: Tensor, eps: float) -> Tensor:
     """Round to uint8, at most `budget_levels(eps)` from the rounded clean image."""
     if adversarial.isnan().any():
         raise FloatingPointError("the adversarial images hold NaN")
+    return rounded(adversarial, clean, eps).to(torch.uint8)
+
+
+def rounded(adversarial: Tensor, clean: Tensor, eps: float) -> Tensor:
+    """The same grey levels as floats, in which a NaN stays one."""
     levels, origin = budget_levels(eps), (255 * clean).round()
-    rounded = (255 * adversarial).round().clamp(origin - levels, origin + levels)
-    return rounded.clamp(0, 255).to(torch.uint8)
+    return (255 * adversarial).round().clamp(origin - levels, origin + levels).clamp(0, 255)

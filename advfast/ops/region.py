@@ -213,10 +213,8 @@ class Region(nn.Module):
         shapes = tuple(tuple(x.shape[1:]) for x in inputs)
         images = len(inputs[0]) if self.learns else None
         kind = (dtype, extension.level())
-        # Weights in training are read where they lie, so a plan holds for one layout of them.
-        state = self.reference.state_dict(keep_vars=True).values() if self.learns else ()
-        layouts = tuple((x.stride(), x.dtype, x.is_cpu) for x in state)
-        key = (kind, shapes, images, wanted, backward, layouts)
+        state = tuple(step.layer.state() for step in self.steps if self.learns and step.layer)
+        key = (kind, shapes, images, wanted, backward, state)
         with self._lock:
             if key not in self._plans:
                 if len(self._plans) == _PLANS:

@@ -3,6 +3,7 @@
 from advfast.models.classifier import Classifier
 from advfast.transfer.attack import Attack
 from advfast.transfer.evaluate import evaluate
+from advfast.transfer.export import export
 from advfast.transfer.generate import generate
 from advfast.transfer.iterative import Iterative
 from advfast.transfer.published import import_checkpoint
@@ -16,6 +17,7 @@ __all__ = [
     "Evaluation",
     "Iterative",
     "evaluate",
+    "export",
     "generate",
     "import_checkpoint",
     "paired_test",

@@ -5,6 +5,7 @@ from pathlib import Path, PurePath
 import torch
 from torch import Tensor
 
+from advfast.models.frozen import freeze
 from advfast.training.hardware import pick_device
 from advfast.training.run import open_run
 from advfast.transfer.adversary import Adversary
@@ -32,6 +33,7 @@ class Attack(Adversary):
                 self.generator = Generator(Recipe(**settings["recipe"]), self.size)
             self.generator.to_empty(device=self.device).load_state_dict(weights)
         self.generator.eval().requires_grad_(False)
+        self._frozen = freeze(self.generator.network) if self.generator.network else None
 
     def perturb(self, clean: Tensor, eps: float, labels: Tensor | None) -> Tensor:
-        return self.generator(clean, eps)
+        return self.generator(clean, eps, self._frozen)

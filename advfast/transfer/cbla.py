@@ -1,9 +1,11 @@
 """CBLA: a generator trained so that three views of its output point at the target class."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from advfast.ops import cosine_loss
+from advfast.ops import cosine_loss, sic_views
+from advfast.ops.sample_views import COLUMNS
 from advfast.transfer.method import GeneratorMethod, Loss, Updates, cross_entropy, per_row
 
 LOSSES: dict[str, Loss] = {
@@ -15,13 +17,21 @@ LOSSES: dict[str, Loss] = {
 
 class Cbla(GeneratorMethod):
     def losses(self, batch: Tensor, done: float) -> Updates:
-        clean, model = self.faded(batch, done), self.surrogate
+        clean = self.faded(batch, done)
         adversarial = self.generated(clean)
-        if self.recipe.views == "sic":
-            views = self.views(adversarial, mean=model.mean, std=model.std, dtype=model.dtype)
-            logits = model.logits(views)
-        else:
-            logits = model(adversarial)
+        logits = (self._on_views if self.recipe.views == "sic" else self.surrogate)(adversarial)
         # The sum of each view's mean.
         loss = len(logits) // len(clean) * self.aimed(LOSSES[self.recipe.loss], logits, clean)
         yield "loss", loss, self.optimizers[0]
+
+    def _on_views(self, images: Tensor) -> Tensor:
+        model, params, count = self.surrogate, self.view_params(images), len(images)
+        views = sic_views(images, params, mean=model.mean, std=model.std, dtype=model.dtype)
+        if not views.is_cpu:  # where reading the turns would wait for the device
+            return model.logits(views)
+        # A spatial view of no turn is the plain view again, whose logits serve for both.
+        sources = torch.arange(3 * count, device="cpu")
+        sources[2 * count :] -= 2 * count * (params[:, COLUMNS.index("turns")] == 0)
+        distinct, places = sources.unique(return_inverse=True)
+        pixels = views.permute(0, 2, 3, 1).index_select(0, distinct)  # stays channels-last
+        return model.logits(pixels.permute(0, 3, 1, 2)).float().index_select(0, places)

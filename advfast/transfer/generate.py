@@ -1,6 +1,6 @@
 """Write a run's adversarial images as PNG files."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -64,6 +64,7 @@ def generate(
     batches = batches[ranks.part(len(batches))]
     images = indexed_batches(folder.read, batches, attack.size, skip=skip_unreadable)
     written: list[int] = []
+    writing: list[Future[None]] = []
     with (
         ranks.together(),
         ThreadPoolExecutor(torch.get_num_threads()) as pool,
@@ -72,9 +73,17 @@ def generate(
         for batch, clean in images:
             labels = torch.tensor([truth[index] for index in batch]) if truth else None
             adversarial = attack.pixels(clean / 255, eps, labels).cpu()
+            _finish(writing)  # the last batch, which was written while this one was made
             for group, pixels in zip(paths, (adversarial, clean), strict=False):
-                rows = pixels.permute(0, 2, 3, 1).numpy()
-                list(pool.map(write_png, [group[index] for index in batch], rows))
+                rows = zip(batch, pixels.permute(0, 2, 3, 1).numpy(), strict=True)
+                writing += [pool.submit(write_png, group[index], row) for index, row in rows]
             written += batch
             update((batch[-1] + 1) / batches[-1].stop, f"{len(written)} images")
+        _finish(writing)
     return [paths[0][index] for part in ranks.gather(written) for index in part]
+
+
+def _finish(writing: list[Future[None]]) -> None:
+    """Wait for these files, and raise any error that they met."""
+    while writing:
+        writing.pop(0).result()

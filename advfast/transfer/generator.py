@@ -1,9 +1,13 @@
 """From clean images to adversarial ones within a budget, differentiably."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from advfast.models.fused import fused
 from advfast.models.generators import ResNetGenerator, UNet
 from advfast.ops import smooth_project
 from advfast.transfer.recipes import Recipe
@@ -11,6 +15,8 @@ from advfast.transfer.recipes import Recipe
 # Smoothing shrinks a perturbation, so it is drawn larger than the budget and then projected.
 _OVERSHOOT = 2.0
 _IMAGENET_MEAN_STD = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+
+Network = Callable[[Tensor], Tensor]
 
 
 class Generator(nn.Module):
@@ -33,25 +39,28 @@ class Generator(nn.Module):
                 nn.init.zeros_(parameter)
         self.to(memory_format=torch.channels_last)
 
-    def forward(self, clean: Tensor, eps: float) -> Tensor:
+    def forward(self, clean: Tensor, eps: float, frozen: Network | None = None) -> Tensor:
+        """`frozen` stands in for the network, once that is trained."""
+        network = frozen or (partial(fused, self.network) if self.network else None)
         if self.predicts == "delta":
-            candidate = clean + _OVERSHOOT * eps * self._scores(clean).tanh()
+            candidate = clean + _OVERSHOOT * eps * self._scores(clean, network).tanh()
             return smooth_project(candidate, clean, eps, sigma=self.sigma, smooth="delta")
         assert self.network
+        assert network
         if self.predicts == "image":
-            return smooth_project(self.network.image(clean), clean, eps, sigma=self.sigma)
+            return smooth_project(self.network.image(network(clean)), clean, eps, sigma=self.sigma)
         mean, std = clean.new_tensor(_IMAGENET_MEAN_STD)[..., None, None]
-        delta = self.network((clean - mean) / std).float().tanh()
+        delta = network((clean - mean) / std).float().tanh()
         peak = delta.detach().abs().amax((2, 3), keepdim=True).clamp(min=1e-12)
         return smooth_project(clean + eps / peak * delta, clean, eps, sigma=None)
 
-    def _scores(self, clean: Tensor) -> Tensor:
+    def _scores(self, clean: Tensor, network: Network | None) -> Tensor:
         layers = [F.interpolate(layer, clean.shape[2:], mode="bilinear") for layer in self.patterns]
         pattern = sum(layers[1:], layers[0])
-        if self.network is None:
+        if network is None:
             return pattern
         seen = torch.cat([2 * clean - 1, pattern.tanh().expand_as(clean)], dim=1)
-        return pattern + self.network(seen.contiguous(memory_format=torch.channels_last))
+        return pattern + network(seen.contiguous(memory_format=torch.channels_last))
 
 
 def _network(recipe: Recipe, inputs: int) -> UNet | ResNetGenerator | None:

@@ -65,11 +65,13 @@ class GeneratorMethod:
         with autocast(clean.device, self.surrogate.dtype):
             return self.generator(clean, self.recipe.eps)
 
-    def views(self, images: Tensor, **output: Any) -> Tensor:
-        """Plain, augmented and rotated, one after the other."""
+    def view_params(self, images: Tensor) -> Tensor:
         strength, crop = self.recipe.strength, self.recipe.crop
-        params = sample_views(len(images), strength=strength, crop=crop, device=images.device)
-        return sic_views(images, params, **output)
+        return sample_views(len(images), strength=strength, crop=crop, device=images.device)
+
+    def views(self, images: Tensor) -> Tensor:
+        """Plain, augmented and rotated, one after the other."""
+        return sic_views(images, self.view_params(images))
 
     def aimed(self, loss: Loss, logits: Tensor, clean: Tensor) -> Tensor:
         """`loss` on the target, or its negative on the clean prediction for each view."""

@@ -1,0 +1,66 @@
+"""Save a trained generator as a program that needs only torch."""
+
+import io
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from advfast.errors import InputError
+from advfast.models.frozen import frozen_copy
+from advfast.ops import use_backend
+from advfast.ops.checks import MAX_SIDE
+from advfast.ops.quantise import budget_levels, rounded
+from advfast.transfer.adversary import DEFAULT_EPS
+from advfast.transfer.attack import Attack
+
+
+class _Program(nn.Module):
+    def __init__(self, attack: Attack, eps: float) -> None:
+        super().__init__()
+        self.generator, self.eps = frozen_copy(attack.generator).cpu(), eps
+        self.generator.to(memory_format=torch.contiguous_format)  # as saved weights must be
+
+    def forward(self, images: Tensor) -> Tensor:
+        torch._assert_async(((images >= 0) & (images <= 1)).all(), "images must lie in [0, 1]")
+        clean = images.float()
+        return rounded(self.generator(clean, self.eps), clean, self.eps) / 255
+
+
+def export(
+    run: str | Path | Attack,
+    out: str | Path,
+    *,
+    eps: float = DEFAULT_EPS,
+    size: int | tuple[int, int] | None = None,
+) -> Path:
+    """Write a `torch.export` program to `out`, a new .pt2 file, and return its path.
+
+    It maps any number of images in [0, 1] to adversarial ones as `Attack` does. `eps` and `size`,
+    by default the run's, are fixed in it.
+    """
+    budget_levels(eps)
+    out = Path(out)
+    if out.suffix != ".pt2":
+        raise InputError(f"torch loads exported programs from .pt2 files, so not from {out.name}")
+    if out.exists():
+        raise InputError(f"{out} exists already: choose another name")
+    attack = run if isinstance(run, Attack) else Attack(run, "cpu")
+    size = attack.size if size is None else size
+    sides = (size, size) if isinstance(size, int) else size
+    if len(sides) != 2 or not all(8 <= side <= MAX_SIDE for side in sides):
+        raise InputError(f"size must be one or two sides of 8 to {MAX_SIDE} pixels, not {size}")
+
+    with use_backend("reference"):
+        program = torch.export.export(
+            _Program(attack, eps).eval(),
+            (torch.empty(2, 3, *sides),),
+            dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
+        )
+    program.example_inputs = None
+    content = io.BytesIO()  # so that a failure leaves no file
+    torch.export.save(program, content)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with out.open("xb") as file:
+        file.write(content.getbuffer())
+    return out
