@@ -78,7 +78,8 @@ def scope(summary: Summary) -> str:
     """The images that a table or a plot is about."""
     first = summary.evaluations[0]
     bf16 = ", victims in bf16" if first.precision != "fp32" else ""
-    return f"{len(first.victims[0].outcomes):,} images of {PurePath(first.data).name or first.data}{bf16}"
+    folder = PurePath(first.data).name or first.data  # a page gets shared, so no whole paths
+    return f"{len(first.victims[0].outcomes):,} images of {folder}{bf16}"
 
 
 def main_rate(setting: Setting) -> tuple[str, str]:
