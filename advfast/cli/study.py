@@ -21,12 +21,9 @@ def study(
 ) -> None:
     """Run a study, or what is left of it, and write its report."""
     from advfast.study import run_study
-    from advfast.training import ranks
 
-    ranks.check_single("a study")
-    report(
-        run_study(config, out=out, root=root, device=device), out / f"{config.stem}.html", tables
-    )
+    parts = run_study(config, out=out, root=root, device=device)
+    report(parts, out / f"{config.stem}.html", tables)
 
 
 def report(

@@ -7,6 +7,7 @@ import torch
 from advfast.study.config import RetrievalStudy, read_config
 from advfast.study.retrieval import run_retrieval
 from advfast.study.transfer import run_transfer
+from advfast.training import ranks
 from advfast.training.hardware import pick_device
 
 __all__ = ["run_study"]
@@ -24,6 +25,7 @@ def run_study(
 
     `config` is a TOML file or a shipped study's name. Its paths start from `root`.
     """
+    ranks.check_single("a study")
     study, where = read_config(config), pick_device(device)
     if isinstance(study, RetrievalStudy):
         return run_retrieval(study, Path(root), Path(out), where, progress)

@@ -17,7 +17,7 @@ from advfast.models.ensemble import Surrogate, load_surrogate
 from advfast.ops.quantise import budget_levels
 from advfast.study.config import Method, TransferStudy, located, slug
 from advfast.training.hardware import pick_dtype
-from advfast.training.identity import files_fingerprint
+from advfast.training.identity import folder_fingerprint
 from advfast.training.loop import Length
 from advfast.training.run import WEIGHTS
 from advfast.transfer import Attack, iterative, train
@@ -44,17 +44,13 @@ class _Cell:
     options: dict[str, Any]
 
 
-def _content(folder: ImageFolder) -> str:
-    return files_fingerprint([folder.read.path(index) for index in range(len(folder))])
-
-
 class _Study:
     def __init__(
         self, config: TransferStudy, root: Path, device: torch.device, progress: bool
     ) -> None:
         self.config, self.root, self.device, self.progress = config, root, device, progress
         self.folder = cache(lambda path: ImageFolder(root / path))
-        self.content = cache(lambda path: _content(self.folder(path)))
+        self.content = cache(lambda path: folder_fingerprint(self.folder(path)))
         self.surrogate = lru_cache(maxsize=2)(self._load)
         for eps in config.eps:
             budget_levels(eps)
@@ -67,8 +63,7 @@ class _Study:
             precision=config.precision, progress=progress,
         )  # fmt: skip
         self.scoring = digest([
-            _content(images), self.scorer.truth, self.scorer.precision, config.quality,
-            config.adapt,
+            self.scorer.content, self.scorer.precision, config.quality, config.adapt,
             [(model.name, model.fingerprint) for model in self.scorer.models],
             [(defence.name, digest(defence.weights)) for defence in self.scorer.defences],
         ])  # fmt: skip

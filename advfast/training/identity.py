@@ -33,6 +33,11 @@ def files_fingerprint(paths: Sequence[str | Path]) -> str:
     return digest.hexdigest()[:16]
 
 
+def folder_fingerprint(folder: Any) -> str:
+    """Of the images of an `ImageFolder`."""
+    return files_fingerprint(list(map(folder.read.path, range(len(folder)))))
+
+
 def _size(path: str | Path) -> int:
     try:
         return os.stat(path).st_size

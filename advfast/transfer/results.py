@@ -69,7 +69,7 @@ class Evaluation:
     training_set: str
     length: tuple[float, str] | None
     data: str
-    images: str  # a digest of their names and labels: equal where results can be paired
+    images: str  # a digest of their content and labels: equal where results can be paired
     precision: str
     defence: str
     adapted: bool

@@ -1,9 +1,7 @@
 """Victims and their images, held ready to score one attack after another."""
 
 import base64
-import hashlib
 import io
-import json
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -26,6 +24,7 @@ from advfast.models.ensemble import Classifiers, listed
 from advfast.ops.quantise import budget_levels
 from advfast.training import ranks
 from advfast.training.hardware import pick_dtype
+from advfast.training.identity import folder_fingerprint
 from advfast.training.progress import progress as show
 from advfast.transfer.adversary import Adversary
 from advfast.transfer.defences import Defence, load_defences
@@ -33,6 +32,7 @@ from advfast.transfer.generate import default_batch_size
 from advfast.transfer.iterative import Iterative
 from advfast.transfer.quality import MEASURES, Quality
 from advfast.transfer.results import Evaluation, Example, Rate, VictimResult
+from advfast.transfer.store import digest
 
 # From a batch's indices and its clean pixels to the pixels to score.
 Source = Callable[[Sequence[int], Tensor], Tensor]
@@ -74,6 +74,7 @@ class Scorer:
             raise InputError("give at least one victim")
         self.names = _distinct([model.name for model in self.models])
         self.truth = folder.labels(self.models[0].classes, labels)
+        self.content = digest([folder_fingerprint(folder), self.truth])
         self.quality = Quality(device) if quality else None
         self._read = CachedRead(folder.read, len(folder))
         self._clean: dict[int, _Pass] = {}
@@ -96,8 +97,7 @@ class Scorer:
         size, levels = attack.size, budget_levels(eps)
         base = self._clean_pass(size)
         labels = torch.tensor(self.truth)[base.rows] if self.truth else None
-        named = [[self.folder.names[row] for row in base.rows], labels is None or labels.tolist()]
-        images = hashlib.sha256(json.dumps(named).encode()).hexdigest()
+        images = digest([self.content, base.rows])
         if adapt and isinstance(attack, Iterative):
             plans = [(attack.adapted(defence), [defence]) for defence in self.defences]
         else:

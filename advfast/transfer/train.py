@@ -15,7 +15,7 @@ from advfast.data.training import TrainingImages, pick_decoder
 from advfast.errors import InputError
 from advfast.models.ensemble import Classifiers, Surrogate, load_surrogate
 from advfast.training.hardware import pick_device, pick_dtype
-from advfast.training.identity import files_fingerprint, probe, probe_images
+from advfast.training.identity import folder_fingerprint, probe, probe_images
 from advfast.training.job import CHECKPOINT_SECONDS, Job, Plan, training_job
 from advfast.training.loop import Length, seeded
 from advfast.training.run import check_unused
@@ -139,7 +139,7 @@ def _folder_record(folder: ImageFolder, labels: list[int] | None = None) -> dict
     return {
         "folder": str(folder.root),
         "images": len(folder),
-        "fingerprint": files_fingerprint(list(map(folder.read.path, range(len(folder))))),
+        "fingerprint": folder_fingerprint(folder),
         "labels_fingerprint": labels and zlib.crc32(repr(labels).encode()),
     }
 

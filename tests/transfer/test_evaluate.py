@@ -111,3 +111,10 @@ def test_each_image_is_decoded_and_attacked_once(attack, photos, monkeypatch):
     results = evaluate(attack, "noise", data=photos, victims=victims, defences="jpeg,fd")
     assert len(decoded) == len(attacked) == 10
     assert [victim.name for victim in results[0].victims] == ["colour", "colour (2)"]
+
+
+def test_other_pixels_under_the_same_names_are_other_images(attack, tmp_path):
+    sizes = {"a": (32, 32), "copy": (32, 32), "larger": (40, 40)}
+    folders = [write_images(tmp_path / name, ["3/x.png"], size) for name, size in sizes.items()]
+    a, copy, larger = (evaluate(attack, data=f, victims=colour_classifier())[0] for f in folders)
+    assert a.images == copy.images != larger.images
