@@ -33,7 +33,7 @@ class Checkpoint:
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
-        tensors = read_tensors(path)
+        tensors = read_tensors(path, needs_checksum=True)
         try:
             facts = json.loads(tensors.pop("facts").numpy().tobytes())
             version = facts["version"]

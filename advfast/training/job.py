@@ -81,7 +81,7 @@ class Job(Keeper):
             raise InputError(f"every rank must reach the same folder {folder}")
         self.stamp = zlib.crc32((folder / SETTINGS).read_bytes())
         self._run, self._signals = RunWriter(folder), HeldSignals()
-        self._checkpoint, self._skipped = None, list[str]()
+        self._checkpoint, self._skipped = None, dict[str, str]()
         if (folder / CHECKPOINT).exists() and not self.finished:
             self._checkpoint = Checkpoint.read(folder / CHECKPOINT)
             if self._checkpoint.facts["settings"] != self.stamp:
@@ -103,12 +103,12 @@ class Job(Keeper):
         samples: int,
         result: nn.Module,
         changing: Sequence[nn.Module],
-        skipped: Callable[[], Iterable[str]] = tuple,
+        skipped: Callable[[], Mapping[Any, str]] = dict,
     ) -> None:
         """Train to the end and save `result`. `changing` are all modules that training changes.
 
         `batches` follow `remaining`. Call this within `seeded`: it sets torch's random state.
-        `skipped` gives a line on each image that this rank has found unreadable.
+        `skipped` has a line on each image that this rank found unreadable, under a lasting key.
         """
         self._samples, self._result, self._newly_skipped = samples, result, skipped
         self._state, plan = State(changing, method.optimizers), self.plan
@@ -119,7 +119,7 @@ class Job(Keeper):
             self._resume()
         if not self.start.steps:
             self._state.align()
-        with self._signals, self._naming_the_checkpoint():
+        with self._signals, ranks.in_step(), self._naming_the_checkpoint():
             fit(
                 method, batches, plan.length, batch_size=plan.batch_size, samples=samples,
                 log=lambda metrics: self._write(lambda: self._run.log(metrics)),
@@ -176,12 +176,12 @@ class Job(Keeper):
                 )
 
     def _count_skipped(self) -> None:
-        found = chain(self._skipped, *ranks.gather(list(self._newly_skipped())))
-        self._skipped = sorted(set(found))
+        for found in ranks.gather(self._newly_skipped()):
+            self._skipped |= found
 
     def _finish(self) -> None:
         if self._skipped:
-            lines = "".join(f"{line}\n" for line in self._skipped)
+            lines = "".join(f"{line}\n" for line in sorted(self._skipped.values()))
             self._run.write(SKIPPED, lines.encode(errors="backslashreplace"))
         self._run.finish(self._result.state_dict())
         if self._skipped:

@@ -4,7 +4,7 @@ import atexit
 import json
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
 from functools import cache
@@ -16,20 +16,30 @@ from torch import Tensor
 
 from advfast.errors import InputError
 
-# Between steps, a rank may wait for another to decode a data set or to score its share.
-_PATIENCE = timedelta(days=1)
+# Outside training steps, a rank may wait for another to encode a data set or to score its share.
+_PATIENCE, _STEP_PATIENCE = timedelta(days=1), timedelta(minutes=10)
 _SHARED_ERRORS = (InputError, FloatingPointError, OSError)
 _alone = ContextVar("alone", default=False)
+_timeout = ContextVar("timeout", default=_PATIENCE)
 
 
 @contextmanager
-def alone() -> Iterator[None]:
-    """In this block, advfast works as if this process were the only one."""
-    token = _alone.set(True)
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _alone.reset(token)
+        variable.reset(token)
+
+
+def alone() -> AbstractContextManager[None]:
+    """In this block, advfast works as if this process were the only one."""
+    return _setting(_alone, True)
+
+
+def in_step() -> AbstractContextManager[None]:
+    """In this block, a rank that stays silent for ten minutes is taken for dead."""
+    return _setting(_timeout, _STEP_PATIENCE)
 
 
 def _place() -> tuple[int, int]:
@@ -66,21 +76,30 @@ def part(length: int) -> slice:
     return slice(*(index * size + min(index, left) for index in (rank(), rank() + 1)))
 
 
-@cache
-def _group(device: str, timeout: timedelta | None = None) -> Any:
-    """advfast's own group, so that its messages never mix with those of the calling program."""
+def _leave() -> None:
+    if dist.is_initialized():  # the program may have left already
+        dist.destroy_process_group()
+
+
+def _world() -> Any:
     if not dist.is_initialized():
         dist.init_process_group("gloo")
-        atexit.register(dist.destroy_process_group)
+        atexit.register(_leave)
+    return dist.group.WORLD
+
+
+@cache
+def _group(world: Any, device: str, timeout: timedelta) -> Any:
+    """advfast's own group, so that its messages never mix with those of the calling program."""
     return dist.new_group(backend=dist.get_default_backend_for_device(device), timeout=timeout)
 
 
-def _reduce(
-    tensor: Tensor, op: Any = dist.ReduceOp.SUM, timeout: timedelta | None = None
-) -> Tensor:
+def _reduce(tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
     if count() > 1:
+        # Long waits always fall on a CPU message, so one NCCL group is enough.
+        timeout = _timeout.get() if tensor.is_cpu else _STEP_PATIENCE
         try:
-            dist.all_reduce(tensor, op, _group(tensor.device.type, timeout))
+            dist.all_reduce(tensor, op, _group(_world(), tensor.device.type, timeout))
         except RuntimeError as error:
             raise ConnectionError(f"lost contact with another rank: {error}") from error
     return tensor
@@ -101,10 +120,10 @@ def add_up(tensors: Sequence[Tensor]) -> None:
             tensor.copy_(total.view_as(tensor))
 
 
-def _sizes(own: int, timeout: timedelta | None = None) -> list[int]:
+def _sizes(own: int) -> list[int]:
     sizes = torch.zeros(count(), dtype=torch.int64)
     sizes[rank()] = own
-    return _reduce(sizes, timeout=timeout).tolist()
+    return _reduce(sizes).tolist()
 
 
 def _concatenated(own: Tensor, sizes: list[int]) -> Tensor:
@@ -118,7 +137,7 @@ def gather_bytes(content: bytes) -> list[bytes]:
     """Every rank's content, in order."""
     if count() == 1:
         return [content]
-    sizes = _sizes(len(content), _PATIENCE)
+    sizes = _sizes(len(content))
     whole = _concatenated(torch.frombuffer(bytearray(content), dtype=torch.uint8), sizes)
     return [piece.numpy().tobytes() for piece in whole.split(sizes)]
 

@@ -37,13 +37,14 @@ def serialise(tensors: Mapping[str, Tensor]) -> bytes:
     return save(plain, {"crc32": _checksum(plain)})
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
+def read_tensors(path: Path, *, needs_checksum: bool = False) -> dict[str, Tensor]:
+    """The first release wrote weights without a checksum."""
     try:
         with safe_open(path, "pt") as file:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            stated = file.metadata()
+            stated = (file.metadata() or {}).get("crc32")
     except SafetensorError as error:
         raise InputError(f"{path} is damaged: {error}") from None
-    if stated and "crc32" in stated and stated["crc32"] != _checksum(tensors):
+    if (stated or needs_checksum) and stated != _checksum(tensors):
         raise InputError(f"{path} is damaged: its checksum is wrong")
     return tensors

@@ -78,7 +78,7 @@ def generate(
                 rows = zip(batch, pixels.permute(0, 2, 3, 1).numpy(), strict=True)
                 writing += [pool.submit(write_png, group[index], row) for index, row in rows]
             written += batch
-            update((batch[-1] + 1) / batches[-1].stop, f"{len(written)} images")
+            update((batch[-1] + 1) / batches[-1].stop, f"{len(folder)} images")
         _finish(writing)
     return [paths[0][index] for part in ranks.gather(written) for index in part]
 

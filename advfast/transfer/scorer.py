@@ -196,7 +196,7 @@ class Scorer:
                     measures += self.quality(images, clean / 255).tolist()
                 first = first or [_png(clean[0]), _png(pixels[0])]
                 rows += batch
-                update((rows[-1] + 1) / batches[-1].stop, f"{len(rows)} images")
+                update((rows[-1] + 1) / batches[-1].stop, f"{len(self.folder)} images")
         found = {"rows": rows, "predictions": predictions, "measures": measures}
         return found | {"seconds": seconds, "first": first}
 

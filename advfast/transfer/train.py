@@ -96,16 +96,20 @@ def train(
         "dtype": str(model.dtype).removeprefix("torch."),
         "decoder": decoder,
     }
-    sources = [
-        TrainingImages(part.read, len(part), model.size, where, decoder=decoder)
-        for part in (folder, examples)
-        if part
-    ]
+    parts = [folder, examples] if examples else [folder]
+    sources = [TrainingImages(p.read, len(p), model.size, where, decoder=decoder) for p in parts]
+
+    def skipped() -> dict[str, str]:
+        return {
+            f"{'data' if part.root == folder.root else 'target'}/{part.names[place]}": line
+            for part, source in zip(parts, sources, strict=True)
+            for place, line in source.skipped.items()
+        }
 
     def batches(job: Job) -> Iterator[Tensor | tuple[Tensor, ...]]:
         streams = [
-            source.batches(job.remaining(shuffled(count, settings.batch_size, seed)))
-            for source, count in zip(sources, (len(folder), len(examples or ())), strict=False)
+            source.batches(job.remaining(shuffled(len(part), settings.batch_size, seed)))
+            for part, source in zip(parts, sources, strict=True)
         ]
         for (used, pixels), *others in zip(*streams, strict=True):
             batch = [pixels / 255, *(more / 255 for _, more in others)]
@@ -123,7 +127,7 @@ def train(
                 samples=len(folder),
                 result=generator,
                 changing=[training.trained],
-                skipped=lambda: [line for source in sources for line in source.skipped.values()],
+                skipped=skipped,
             )
     return Attack(out, where)
 

@@ -2,6 +2,7 @@
 
 import signal
 import time
+from datetime import timedelta
 
 import pytest
 import torch
@@ -56,6 +57,21 @@ def test_a_dead_rank_ends_the_job_and_it_resumes_exactly(on_ranks, tmp_path):
     assert metrics(broken)[-1]["step"] == 9
     assert on_ranks(2, train, broken) == [None, None]
     assert weights(broken) == weights(whole)
+
+
+def until_one_hangs(folder):
+    def hook(method, step):
+        if step == 3 and ranks.rank() == 1:
+            time.sleep(4)
+
+    ranks.gather(None)  # the short wait is not for processes that are still starting
+    ranks._STEP_PATIENCE = timedelta(seconds=2)
+    train(folder, hook=hook)
+
+
+def test_a_silent_rank_ends_the_job(on_ranks, tmp_path):
+    for outcome in on_ranks(2, until_one_hangs, tmp_path):
+        assert outcome.startswith("ConnectionError: lost contact")
 
 
 def test_another_number_of_ranks_goes_on_with_the_same_batches(on_ranks, tmp_path):

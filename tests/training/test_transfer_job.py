@@ -110,6 +110,18 @@ def test_labels_follow_the_stand_in_of_an_unreadable_image(photos, tmp_path):
     assert "skipped 3 unreadable" in str(caught[-1].message)
 
 
+@pytest.mark.filterwarnings("ignore:.*skipping it")
+def test_skipped_images_are_counted_once_across_resumes(photos, tmp_path):
+    data = shutil.copytree(photos, tmp_path / "data")
+    for name in NAMES[:3]:
+        (data / name).write_bytes(b"cut")
+    with pytest.raises(Crash), crashing(4):
+        short("ttp", data, tmp_path / "run")
+    with pytest.warns(UserWarning, match="skipped 3 unreadable"):
+        short("ttp", data.rename(tmp_path / "moved"), tmp_path / "run")
+    assert (tmp_path / "run/skipped.txt").read_text().count("\n") == 3
+
+
 def descend(method, data, out, **options):
     """One plain gradient step, free of batch norm and of random draws."""
 

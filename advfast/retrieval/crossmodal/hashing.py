@@ -256,6 +256,6 @@ def train(
                 samples=len(texts),
                 result=network,
                 changing=[*heads, training.backbone],
-                skipped=images.skipped.values if images else tuple,
+                skipped=images.skipped.copy if images else dict,
             )
     return HashingModel(out)

@@ -333,5 +333,5 @@ def train_regenet(
                 samples=len(rows),
                 result=training.model,
                 changing=[training.trained, training.critics],
-                skipped=images.skipped.values if images else tuple,
+                skipped=images.skipped.copy if images else dict,
             )
