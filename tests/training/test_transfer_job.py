@@ -5,7 +5,6 @@ import shutil
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -15,6 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from advfast.errors import InputError
+from advfast.ops import sample_views
 from advfast.transfer import Attack, evaluate, generate, train
 from advfast.transfer.m3d import M3d
 from advfast.transfer.method import GeneratorMethod
@@ -125,18 +125,18 @@ def test_skipped_images_are_counted_once_across_resumes(photos, tmp_path):
 def descend(method, data, out, **options):
     """One plain gradient step, free of batch norm and of random draws."""
 
-    def views(self, images, **output):
-        return torch.cat([images, images.flip(3), images.flip(2)])
+    params = sample_views(1, generator=torch.Generator().manual_seed(0))
 
     def sgd(groups, *_, **__):
         return torch.optim.SGD([{"params": group["params"]} for group in groups], 1.0)
 
-    with ExitStack() as stack:
-        stack.enter_context(patch.object(GeneratorMethod, "views", views))
-        stack.enter_context(patch("advfast.transfer.method.AdamW", sgd))
-        for layer in (torch.nn.BatchNorm2d, torch.nn.Dropout):
-            stack.enter_context(patch.object(layer, "forward", lambda _, x: x.clone()))
-        short(method, data, out, steps=1, surrogate=colour_classifier(10), eps=0.5, **options)
+    with (
+        patch.object(GeneratorMethod, "view_params", lambda _, x: params.repeat(len(x), 1)),
+        patch("advfast.transfer.method.AdamW", sgd),
+        patch("advfast.models.generators._norm_relu", lambda _: [torch.nn.ReLU()]),
+    ):
+        options |= {"surrogate": colour_classifier(10), "generator": "unet", "eps": 0.5}
+        short(method, data, out, steps=1, **options)
 
 
 @pytest.mark.parametrize("method", ["cbla", "gap", "cda", "ttp", "m3d"])
@@ -150,6 +150,16 @@ def test_ranks_and_pieces_give_the_whole_batchs_gradient(on_ranks, photos, tmp_p
         for run in (tmp_path / name for name in ("start", "one", "two"))
     )
     assert (two - one).norm() < 1e-3 * (one - start).norm()
+
+
+def test_pieces_that_run_twice_give_the_gradient_of_those_that_are_kept(photos, tmp_path):
+    """With batch norm and random views, which the second pass must repeat."""
+    options = {"steps": 2, "accumulate": 2}
+    short("ttp", photos, tmp_path / "twice", **options)
+    with patch("advfast.training.loop.checkpoint", lambda function, x, **_: function(x)):
+        short("ttp", photos, tmp_path / "kept", **options)
+    twice, kept = (Attack(tmp_path / name, "cpu").generator for name in ("twice", "kept"))
+    torch.testing.assert_close(list(twice.parameters()), list(kept.parameters()))
 
 
 def scores(run, data, **options):
