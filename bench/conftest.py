@@ -17,7 +17,7 @@ def device():
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def _status(field):
+def status(field):
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
@@ -33,9 +33,9 @@ def peak_bytes(work, device):
         return float("nan")
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
-    before = _status("VmRSS")
+    before = status("VmRSS")
     work()
-    return _status("VmHWM") - before
+    return status("VmHWM") - before
 
 
 @pytest.fixture

@@ -1,5 +1,9 @@
 """One whole CBLA training step on ResNet-50. Timings need no trained weights."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import timm
 import torch
@@ -13,6 +17,7 @@ from advfast.transfer.cbla import Cbla
 from advfast.transfer.generator import Generator
 from advfast.transfer.recipes import RECIPES
 from bench import plain
+from bench.conftest import status
 
 RECIPE = RECIPES["cbla"]["paper"]
 
@@ -58,10 +63,33 @@ CASES = {
 }
 
 
+def prepared(name, device):
+    clean = torch.rand(RECIPE.batch_size, 3, 224, 224, device=device)
+    return CASES[name](timm.create_model("resnet50"), clean)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_step(measure, device, name):
-    clean = torch.rand(RECIPE.batch_size, 3, 224, 224, device=device)
-    work = CASES[name](timm.create_model("resnet50"), clean)
+    work = prepared(name, device)
     measure(
         "paper recipe step, batch 16, ResNet-50", name, work, rounds=3 if device == "cpu" else 30
     )
+
+
+@pytest.mark.parametrize("name", list(CASES)[:3])
+def test_memory(capsys, device, name):
+    """In a fresh process, since buffers that are kept between steps count too."""
+    if device != "cpu":
+        pytest.skip("test_step measures a GPU's memory")
+    command = [sys.executable, "-m", "bench.test_step", name]
+    peak = int(subprocess.check_output(command, cwd=Path(__file__).parents[1]))
+    with capsys.disabled():
+        print(f"\n{name}: peak RSS {peak / 1e9:.2f} GB above the imports")
+
+
+if __name__ == "__main__":
+    imports = status("VmRSS")
+    work = prepared(sys.argv[1], "cpu")
+    for _ in range(3):
+        work()
+    print(status("VmHWM") - imports)

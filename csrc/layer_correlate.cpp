@@ -14,7 +14,8 @@ template <int N>
 constexpr int kRows = kLanes == 16 && N <= 2 ? 12 : 6;
 
 int64_t positions(const Layer& layer) {
-  return layer.winograd ? 16 : layer.kernel[0] * layer.kernel[1];
+  return layer.winograd ? (layer.winograd + 2) * (layer.winograd + 2)
+                        : layer.kernel[0] * layer.kernel[1];
 }
 
 // Weights that are needed next, fetched a little at each step of a product.
@@ -100,6 +101,9 @@ void direct(const Layer& layer, Launch launch) {
   const int64_t taps = positions(layer), depth = ceil_div(layer.inputs, kPerWord<T>);
   const int64_t column = taps * depth;
   const int64_t most = block_rows(4 * column * out.channels, 4 * column, 2 * kUnit, 20 * kUnit);
+  // With few weights, and each input read once, the wait for the next block's inputs would show.
+  const bool streams = most == 2 * kUnit && taps <= layer.stride[0] * layer.stride[1];
+  const int64_t block_bytes = most * layer.stride[1] * in.x;
   const std::vector<float> blank(depth);
   const char* zeros = reinterpret_cast<const char*>(blank.data());
 
@@ -138,6 +142,10 @@ void direct(const Layer& layer, Launch launch) {
           for (int64_t row = 0; row < block.count; row += R) {
             const int64_t count = std::min<int64_t>(R, block.count - row);
             for (int64_t r = 0; r < count; ++r) ending.template fetch<N>(pixels[row + r], channel);
+            for (int64_t tap = 0; streams && channel == block.begin && tap < taps; ++tap)
+              for (int64_t r = 0; r < count; ++r)
+                for (int64_t byte = 0; byte < 4 * depth; byte += 64)
+                  __builtin_prefetch(rows[tap * most + row + r] + byte + block_bytes, 0, 2);
             multiply<T, N>(rows + row, taps, most, depth, weights, ahead, sums);
             for (int64_t r = 0; r < count; ++r) {
               Floats values[N];
@@ -151,67 +159,77 @@ void direct(const Layer& layer, Launch launch) {
   });
 }
 
-template <class T>
+template <class T, int S>
 void winograd(const Layer& layer, Launch launch) {
+  static constexpr int D = S + 2, P = D * D;  // the side of a tile's inputs, and its positions
   const Map &in = layer.in, &out = layer.out;
-  const int64_t down = ceil_div(out.height, 2), across = ceil_div(out.width, 2);
+  const int64_t down = ceil_div(out.height, S), across = ceil_div(out.width, S);
   const int64_t depth = ceil_div(layer.inputs, kPerWord<T>), row_bytes = in.channels * sizeof(T);
-  const int64_t most = block_rows(64 * depth * out.channels, 16 * row_bytes + 64 * kPanel,
-                                  kUnit, 8 * kUnit);
-  // The odd line keeps the 16 planes out of each other's cache sets.
+  const int64_t most =
+      block_rows(4 * P * depth * out.channels, P * (row_bytes + 4 * kPanel), kUnit, 8 * kUnit);
+  // The odd line keeps the planes out of each other's cache sets.
   const int64_t plane = round_up(most * row_bytes, 128) + 64;
   const int64_t sum_plane = most * std::min<int64_t>(kPanel, out.channels) + 16;
   const std::vector<char> zeros(row_bytes);
 
   for_blocks(launch.images * down * across, most, out.channels, launch.threads, [&] {
-    char* tiles = workspace(16 * (plane + 4 * sum_plane + 8 * most));
-    auto* sums = reinterpret_cast<float*>(tiles + 16 * plane);
-    auto* rows = reinterpret_cast<const char**>(sums + 16 * sum_plane);
-    for (int64_t i = 0; i < 16 * most; ++i) rows[i] = tiles + i / most * plane + i % most * row_bytes;
+    char* tiles = workspace(P * (plane + 4 * sum_plane + 8 * most));
+    auto* sums = reinterpret_cast<float*>(tiles + P * plane);
+    auto* rows = reinterpret_cast<const char**>(sums + P * sum_plane);
+    for (int64_t i = 0; i < P * most; ++i)
+      rows[i] = tiles + i / most * plane + i % most * row_bytes;
     return [=, &layer, &in, &out, &zeros](const Block block) {
       const Ending<T> ending{layer};
       const Cursor start(block.first, down, across);
-      Cursor at = start;
-      for (int64_t tile = 0; tile < block.count; ++tile, at.advance())
-        with_square<4>(
-            in, at.image, 2 * at.y - layer.padding[0], 2 * at.x - layer.padding[1], zeros.data(),
-            [to = tiles + tile * row_bytes, channels = in.channels, plane](auto pixel) {
+      Cursor next = start;
+      for (int64_t tile = 0; tile < block.count; ++tile, next.advance())
+        with_square<D>(
+            in, next.image, S * next.y - layer.padding[0], S * next.x - layer.padding[1],
+            zeros.data(), [to = tiles + tile * row_bytes, channels = in.channels, plane](auto pixel) {
               for (int64_t c = 0; c < channels; c += kLanes)
-                transform<4>(
-                    kBt, [&](int y, int x) { return read<T>(pixel(y, x), c); },
+                transform<D>(
+                    Tile<S>::Bt, [&](int y, int x) { return read<T>(pixel(y, x), c); },
                     [&](int y, int x, Floats value) {
-                      write(reinterpret_cast<T*>(to + (4 * y + x) * plane) + c, value);
+                      write(reinterpret_cast<T*>(to + (D * y + x) * plane) + c, value);
                     });
             });
 
       for (int64_t channel = block.begin; channel < block.end; channel += kPanel)
         with_registers(block.end - channel, [&](auto registers) {
           constexpr int N = registers, R = kRows<N>, W = N * kLanes;
-          const float* weights = layer.weight.floats() + channel * 16 * depth;
-          for (int position = 0; position < 16; ++position, weights += depth * W) {
+          const float* weights = layer.weight.floats() + channel * P * depth;
+          Cursor at = start;
+          for (int64_t position = 0, tile = 0; position < P; ++position, weights += depth * W) {
+            for (; tile * P < block.count * (position + 1); ++tile, at.advance()) {
+              fetch(out, at.image, S * at.y, S * at.x, S, S, channel * sizeof(T), W * sizeof(T));
+              if (channel + W < block.end) continue;
+              fetch(in, next.image, S * next.y + 1, S * next.x + 1, S, S, 0, row_bytes);
+              next.advance();
+            }
             Ahead ahead = spread<N>(weights + depth * W, block.count);
             for (int64_t row = 0; row < block.count; row += R)
               multiply<T, N>(rows + position * most + row, 1, 0, depth, weights, ahead,
                              sums + position * sum_plane + row * W);
           }
-          Cursor at = start;
+          at = start;
           for (int64_t tile = 0; tile < block.count; ++tile, at.advance()) {
-            Floats values[2][2][N];
-            ADVFAST_UNROLL
+            Floats values[S][S][N];
             for (int v = 0; v < N; ++v)
-              transform<4>(
-                  kAt,
+              transform<D>(
+                  Tile<S>::At,
                   [&, from = sums + tile * W + v * kLanes, sum_plane = sum_plane](int y, int x) {
-                    return load(from + (4 * y + x) * sum_plane);
+                    return load(from + (D * y + x) * sum_plane);
                   },
                   [&](int y, int x, Floats value) { values[y][x][v] = value; });
-            ADVFAST_UNROLL
-            for (int y = 0; y < 2; ++y) {
-              if (2 * at.y + y == out.height) break;
-              const auto pixel = ending.at(at.image, 2 * at.y + y, 2 * at.x);
-              ending.finish(values[y][0], pixel, channel);
-              if (2 * at.x + 1 < out.width)
-                ending.finish(values[y][1], ending.right(pixel), channel);
+            for (int64_t y = 0; y < std::min<int64_t>(S, out.height - S * at.y); ++y) {
+              auto pixel = ending.at(at.image, S * at.y + y, S * at.x);
+              for (int64_t x = 0; x < std::min<int64_t>(S, out.width - S * at.x); ++x) {
+                Floats own[N];
+                ADVFAST_UNROLL
+                for (int v = 0; v < N; ++v) own[v] = values[y][x][v];
+                ending.finish(own, pixel, channel);
+                pixel = ending.right(pixel);
+              }
             }
           }
         });
@@ -238,11 +256,15 @@ void pack_weights(const Layer& layer, int threads) {
       };
       for (int64_t word = 0; word < depth; ++word) {
         float* to = layer.out.floats() + panel * count * depth + word * width + channel - panel;
-        Floats values[16][P];
-        for (int part = 0; layer.winograd && part < P; ++part)
-          transform<3>(
-              kG, [&](int y, int x) { return get(word * P + part, y, x); },
-              [&](int y, int x, Floats value) { values[4 * y + x][part] = value; });
+        Floats values[36][P];
+        for (int part = 0; layer.winograd && part < P; ++part) {
+          const auto tap = [&](int y, int x) { return get(word * P + part, y, x); };
+          const auto put = [&](int y, int x, Floats value) {
+            values[(layer.winograd + 2) * y + x][part] = value;
+          };
+          if (layer.winograd == 2) transform<3>(Tile<2>::G, tap, put);
+          else transform<3>(Tile<4>::G, tap, put);
+        }
         for (int64_t position = 0; position < count; ++position) {
           for (int part = 0; !layer.winograd && part < P; ++part)
             values[0][part] =
@@ -258,7 +280,10 @@ void pack_weights(const Layer& layer, int threads) {
 
 template <>
 void correlate<kLevel>(const Layer& layer, Launch launch) {
-  with_type(launch, [&]<class T>(T) { (layer.winograd ? winograd<T> : direct<T>)(layer, launch); });
+  if (layer.winograd == 4) return winograd<float, 4>(layer, launch);
+  with_type(launch, [&]<class T>(T) {
+    (layer.winograd ? winograd<T, 2> : direct<T>)(layer, launch);
+  });
 }
 
 template <>

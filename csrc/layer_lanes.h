@@ -132,6 +132,17 @@ struct Cursor {
   }
 };
 
+// Starts to fetch `bytes` from `offset` on, of each pixel of a rectangle that is soon needed.
+// The CPU's own prefetcher only runs ahead of loads, so it would rest during the products.
+ADVFAST_INLINE void fetch(const Map& map, int64_t image, int64_t top, int64_t left, int64_t rows,
+                          int64_t columns, int64_t offset, int64_t bytes) {
+  for (int64_t y = 0; y < rows; ++y) {
+    const char* pixel = map.at(image, top + y, left) + offset;
+    for (int64_t x = 0; x < columns; ++x, pixel += map.x)
+      for (int64_t byte = 0; byte < bytes; byte += 64) __builtin_prefetch(pixel + byte, 0, 2);
+  }
+}
+
 // The steps that end a layer, done while its values are still in registers.
 template <class T>
 struct Ending {

@@ -9,7 +9,11 @@
 namespace advfast {
 namespace {
 
-using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+// The CPU's own prefetcher loses track of a map that is a part of each pixel of a concatenation.
+ADVFAST_INLINE void fetch_ahead(const char* pixel, int64_t stride, int64_t bytes) {
+  if (!pixel || stride == bytes) return;
+  for (int64_t byte = 0; byte < bytes; byte += 64) __builtin_prefetch(pixel + 32 * stride + byte);
+}
 
 // Fills `out`: row(image, y)(x)(channel) gives the values that the layer's ending starts from.
 template <class T, class Row>
@@ -22,6 +26,7 @@ __attribute__((flatten)) void fill_rows(const Layer& layer, int64_t begin, int64
     auto pixel = ending.at(index / height, index % height, 0);
     for (int64_t x = 0; x < width; ++x, pixel = ending.right(pixel)) {
       const auto value = at(x);
+      fetch_ahead(pixel.out, ending.out_x, channels * sizeof(T));
       int64_t c = 0;
       for (; c + 2 * kLanes <= channels; c += 2 * kLanes) {
         Floats values[2] = {value(c), value(c + kLanes)};
@@ -46,7 +51,9 @@ template <class T, class Value>
 void each(const Layer& layer, Launch launch, Value value) {
   fill<T>(layer, launch, [&](int64_t image, int64_t y) {
     return [=, in = layer.in.at(image, y, 0), other = layer.other.at(image, y, 0),
-            in_x = layer.in.x, other_x = layer.other.x](int64_t x) {
+            in_x = layer.in.x, other_x = layer.other.x,
+            bytes = layer.out.channels * sizeof(T)](int64_t x) {
+      fetch_ahead(in + x * in_x, in_x, bytes);
       return [=](int64_t c) { return value(in + x * in_x, other + x * other_x, c); };
     };
   });
@@ -61,45 +68,8 @@ void scale(const Layer& layer, Launch launch) {
 }
 
 struct Span {
-  int64_t begin, end, origin;
+  int64_t begin, end, first;  // `first` is the place in a pool's window that goes with `begin`
 };
-
-template <class T>
-void pool(const Layer& layer, Launch launch) {
-  const auto window = [&](int axis, int64_t at, int64_t size) {
-    const int64_t origin = at * layer.stride[axis] - layer.padding[axis];
-    return Span{std::max<int64_t>(origin, 0), std::min(origin + layer.kernel[axis], size), origin};
-  };
-  const float share = 1.f / (layer.kernel[0] * layer.kernel[1]);
-  fill<T>(layer, launch, [&](int64_t image, int64_t y) {
-    return [=, &layer, in = layer.in, rows = window(0, y, layer.in.height)](int64_t x) {
-      return [=, columns = window(1, x, in.width), places = layer.other.at(image, y, x),
-              average = layer.average, side = layer.kernel[1]](int64_t c) {
-        const auto index = [&](int64_t i, int64_t j) {
-          return int((i - rows.origin) * side + j - columns.origin) - Mask{};
-        };
-        Floats result = splat(average ? 0 : -INFINITY);
-        Mask place = index(rows.begin, columns.begin);
-        for (int64_t i = rows.begin; i < rows.end; ++i)
-          for (int64_t j = columns.begin; j < columns.end; ++j) {
-            const Floats value = read<T>(in.at(image, i, j), c);
-            if (average) {
-              result += value * share;
-            } else {  // the first maximum wins, or a NaN, as in torch
-              const Floats rank = value == value ? value : splat(INFINITY);
-              place = rank > result ? index(i, j) : place;
-              result = rank > result ? value : result;
-            }
-          }
-        if (places) {
-          const Bytes narrow = __builtin_convertvector(place, Bytes);
-          std::memcpy(places + c, &narrow, kLanes);
-        }
-        return result;
-      };
-    };
-  });
-}
 
 ADVFAST_INLINE Mask read_places(const char* from) {
 #ifdef __AVX512F__
@@ -109,29 +79,100 @@ ADVFAST_INLINE Mask read_places(const char* from) {
 #endif
 }
 
-template <class T>
-void unpool(const Layer& layer, Launch launch) {
-  std::vector<Span> windows[2];  // those that cover each row and each column
+ADVFAST_INLINE void write_places(char* to, Mask places) {
+#ifdef __AVX512F__
+  _mm_storeu_si128((__m128i*)to, _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(places)));
+#else
+  const __m128i halves = _mm_packus_epi32(_mm256_castsi256_si128(__m256i(places)),
+                                          _mm256_extracti128_si256(__m256i(places), 1));
+  _mm_storel_epi64((__m128i*)to, _mm_packus_epi16(halves, halves));
+#endif
+}
+
+// For each row and each column of `out`, the span of `in` that it draws on.
+template <class Find>
+std::array<std::vector<Span>, 2> spans(const Layer& layer, const Find& find) {
+  std::array<std::vector<Span>, 2> all;
   for (int axis = 0; axis < 2; ++axis)
     for (int64_t at = 0; at < (axis ? layer.out.width : layer.out.height); ++at) {
-      const int64_t padded = at + layer.padding[axis], stride = layer.stride[axis];
-      windows[axis].push_back(
-          {ceil_div(std::max<int64_t>(padded - layer.kernel[axis] + 1, 0), stride),
-           std::min(padded / stride + 1, axis ? layer.in.width : layer.in.height), padded});
+      Span span = find(at, layer.kernel[axis], layer.stride[axis], layer.padding[axis]);
+      span.end = std::min(span.end, axis ? layer.in.width : layer.in.height);
+      all[axis].push_back(span);
     }
+  return all;
+}
+
+// A place counts the rows of a window in sixteens, and its columns in ones.
+template <class T, bool kAverage>
+void pool(const Layer& layer, Launch launch) {
+  const auto windows = spans(layer, [](int64_t at, int64_t kernel, int64_t stride, int64_t pad) {
+    const int64_t origin = at * stride - pad;
+    return Span{std::max<int64_t>(origin, 0), origin + kernel, std::max<int64_t>(-origin, 0)};
+  });
   const float share = 1.f / (layer.kernel[0] * layer.kernel[1]);
+  const int64_t down = layer.in.y, right = layer.in.x, places_x = layer.other.x;
+  const int64_t bytes = layer.in.channels * sizeof(T);
   fill<T>(layer, launch, [&](int64_t image, int64_t y) {
-    return [=, in = layer.in, places = layer.other, rows = windows[0][y], spans = windows[1].data(),
-            stride = layer.stride, side = layer.kernel[1]](int64_t x) {
-      return [=, columns = spans[x]](int64_t c) {
-        Floats total{};
-        for (int64_t i = rows.begin; i < rows.end; ++i)
-          for (int64_t j = columns.begin; j < columns.end; ++j) {
-            const Floats value = read<T>(in.at(image, i, j), c);
-            const int place = (rows.origin - i * stride[0]) * side + columns.origin - j * stride[1];
-            if (!places.data) total += value * share;
-            else total = read_places(places.at(image, i, j) + c) == place ? total + value : total;
+    const Span rows = windows[0][y], *across = windows[1].data();
+    const char* top = layer.in.at(image, rows.begin, 0);
+    char* places = layer.other.at(image, y, 0);
+    return [=](int64_t x) {
+      const Span columns = across[x];
+      for (int64_t i = 0; right != bytes && i < rows.end - rows.begin; ++i)
+        for (int64_t j = columns.begin; j < columns.end; ++j)
+          fetch_ahead(top + i * down + j * right, right, bytes);
+      return [=](int64_t c) {
+        Floats result = splat(kAverage ? 0 : -INFINITY);
+        Mask first = int(16 * rows.first + columns.first) - Mask{}, best = first;
+        const char* row = top + columns.begin * right;
+        for (int64_t i = rows.begin; i < rows.end; ++i, row += down, first += 16) {
+          Mask place = first;
+          for (int64_t j = 0; j < columns.end - columns.begin; ++j, place += 1) {
+            const Floats value = read<T>(row + j * right, c);
+            if constexpr (kAverage) {
+              result += value * share;
+            } else {  // the first maximum wins, or a NaN, as in torch
+              best = value > result ? place : best;
+              result = value > result ? value : result;
+              result = value != value ? value : result;
+            }
           }
+        }
+        if (!kAverage && places) write_places(places + x * places_x + c, best);
+        return result;
+      };
+    };
+  });
+}
+
+template <class T, bool kAverage>
+void unpool(const Layer& layer, Launch launch) {
+  const auto windows = spans(layer, [](int64_t at, int64_t kernel, int64_t stride, int64_t pad) {
+    const int64_t begin = ceil_div(std::max<int64_t>(at + pad - kernel + 1, 0), stride);
+    return Span{begin, (at + pad) / stride + 1, at + pad - begin * stride};
+  });
+  const float share = 1.f / (layer.kernel[0] * layer.kernel[1]);
+  const int64_t down = layer.in.y, right = layer.in.x;
+  const int64_t places_y = layer.other.y, places_x = layer.other.x;
+  const int stride_y = layer.stride[0], stride_x = layer.stride[1];
+  fill<T>(layer, launch, [&](int64_t image, int64_t y) {
+    const Span rows = windows[0][y], *across = windows[1].data();
+    const char *grads = layer.in.at(image, 0, 0), *places = layer.other.at(image, 0, 0);
+    return [=](int64_t x) {
+      const Span columns = across[x];
+      return [=](int64_t c) {
+        Floats total{};
+        int first = 16 * rows.first + columns.first;
+        for (int64_t i = rows.begin; i < rows.end; ++i, first -= 16 * stride_y) {
+          int place = first;
+          for (int64_t j = columns.begin; j < columns.end; ++j, place -= stride_x) {
+            const Floats value = read<T>(grads + i * down + j * right, c);
+            if constexpr (kAverage) total += value * share;
+            else
+              total = read_places(places + i * places_y + j * places_x + c) == place ? total + value
+                                                                                     : total;
+          }
+        }
         return total;
       };
     };
@@ -182,6 +223,7 @@ template <class Add>
 std::vector<double> channel_sums(const Layer& layer, Launch launch, const Add add) {
   const Map &in = layer.in, &other = layer.other;
   const int64_t channels = in.channels, rows = launch.images * in.height;
+  const int64_t size = launch.bf16 ? 2 : 4;
   const int64_t parts = std::clamp<int64_t>(rows * in.width / 1024, 1, 64);
   std::vector<double> sums(parts * 2 * channels);
   parallel_for(parts, launch.threads, [&](int64_t begin, int64_t end) {
@@ -191,7 +233,8 @@ std::vector<double> channel_sums(const Layer& layer, Launch launch, const Add ad
         const char* first = in.at(row / in.height, row % in.height, 0);
         const char* second = other.at(row / in.height, row % in.height, 0);
         std::fill_n(row_sums, 2 * channels, 0.f);
-        for (int64_t x = 0; x < in.width; x += 8)
+        for (int64_t x = 0; x < in.width; x += 8) {
+          for (int64_t i = x; i < x + 8; ++i) fetch_ahead(first + i * in.x, in.x, channels * size);
           for (int64_t c = 0; c < channels; c += kLanes) {
             Floats a{}, b{};
             for (int64_t i = x; i < std::min(x + 8, in.width); ++i)
@@ -199,6 +242,7 @@ std::vector<double> channel_sums(const Layer& layer, Launch launch, const Add ad
             store(row_sums + c, load(row_sums + c) + a);
             store(row_sums + channels + c, load(row_sums + channels + c) + b);
           }
+        }
         for (int64_t c = 0; c < 2 * channels; ++c) sums[part * 2 * channels + c] += row_sums[c];
       }
   });
@@ -316,8 +360,8 @@ void pointwise<kLevel>(const Layer& layer, Launch launch) {
   with_type(launch, [&]<class T>(T) {
     switch (layer.kind) {
       case Kind::scale: return scale<T>(layer, launch);
-      case Kind::pool: return pool<T>(layer, launch);
-      case Kind::unpool: return unpool<T>(layer, launch);
+      case Kind::pool: return (layer.average ? pool<T, true> : pool<T, false>)(layer, launch);
+      case Kind::unpool: return (layer.average ? unpool<T, true> : unpool<T, false>)(layer, launch);
       case Kind::reflect: return reflect<T>(layer, launch);
       case Kind::unreflect: return unreflect<T>(layer, launch);
       case Kind::normalise: return normalise<T>(layer, launch);

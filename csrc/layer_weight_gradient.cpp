@@ -124,8 +124,8 @@ struct Gradient {
         Cursor at[2] = {next, next};
         for (int part = 0; part < P; ++part, next.advance()) at[part] = next;
         if (layer.winograd) {
-          spread<2>(grad, kA, at, {0, 0}, task.output, grads, word);
-          spread<4>(in, kBt, at, layer.padding, task.input, inputs, word);
+          spread<2>(grad, Tile<2>::A, at, {0, 0}, task.output, grads, word);
+          spread<4>(in, Tile<2>::Bt, at, layer.padding, task.input, inputs, word);
           continue;
         }
         copy(grad, at, {1, 1}, {0, 0}, task.output, grads, word, 0);
@@ -135,13 +135,22 @@ struct Gradient {
                  {y * layer.dilation[0] - layer.padding[0], x * layer.dilation[1] - layer.padding[1]},
                  task.input, inputs, word, y * layer.kernel[1] + x);
       }
-      for (int64_t position = 0; position < positions; ++position)
+      Cursor soon = next;
+      for (int64_t position = 0, item = 0; position < positions; ++position) {
+        for (; item * positions < count * P * (position + 1); ++item, soon.advance()) {
+          const int64_t rows = tile * layer.stride[0], columns = tile * layer.stride[1];
+          fetch(grad, soon.image, tile * soon.y, tile * soon.x, tile, tile, task.output * sizeof(T),
+                task.outputs * sizeof(T));
+          fetch(in, soon.image, rows * soon.y + tile - 1, columns * soon.x + tile - 1, rows, columns,
+                task.input * sizeof(T), task.inputs * sizeof(T));
+        }
         for (int64_t c = 0; c < task.inputs; c += kPanel)
           with_registers(task.inputs - c, [&](auto registers) {
             multiply<T, registers>(grads.data + (layer.winograd ? position * grads.pitch() : 0),
                                    task.outputs, inputs.at(0, c) + position * inputs.pitch(), count,
                                    sums + position * task.size() + c * task.outputs);
           });
+      }
     }
   }
 
@@ -163,7 +172,7 @@ struct Gradient {
           for (int lane = 0; lane < lanes; ++lane) to[lane * strides[1]] = value[lane];
         };
         if (layer.winograd) {
-          transform<4>(kGt, [&](int y, int x) { return get(4 * y + x); }, put);
+          transform<4>(Tile<2>::Gt, [&](int y, int x) { return get(4 * y + x); }, put);
         } else {
           for (int64_t at = 0; at < positions; ++at)
             put(at / layer.kernel[1], at % layer.kernel[1], get(at));

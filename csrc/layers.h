@@ -48,7 +48,8 @@ struct Layer {
   Pair kernel{1, 1}, stride{1, 1}, padding{0, 0}, dilation{1, 1};
   int64_t outputs = 0, inputs = 0;          // of a weight, before any padding
   std::array<int64_t, 4> weight_strides{};  // of an unpacked one, in floats
-  bool relu = false, average = false, winograd = false;
+  int64_t winograd = 0;  // the side of its tiles: 2, or 4 for `correlate` in fp32
+  bool relu = false, average = false;
   double eps = 0, momentum = 0;
 };
 

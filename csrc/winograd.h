@@ -1,5 +1,5 @@
-// F(2×2, 3×3) of Lavin and Gray 2016: 16 products in place of 36 for each 2×2 tile of outputs,
-// Y = Aᵀ[(G g Gᵀ) ⊙ (Bᵀ d B)]A. Larger tiles would lose too many of bf16's bits.
+// 3×3 convolution by tiles (Lavin and Gray 2016): Y = Aᵀ[(G g Gᵀ) ⊙ (Bᵀ d B)]A. A 2×2 tile takes 16
+// products in place of 36. A 4×4 one takes 36 in place of 144, but would lose too many of bf16's bits.
 #pragma once
 
 #include <array>
@@ -12,16 +12,52 @@ namespace {
 template <size_t N>
 using Line = std::array<Floats, N>;
 
-constexpr auto kBt = [](Line<4> d) {
-  return Line<4>{d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]};
+template <int Side>
+struct Tile;
+
+template <>
+struct Tile<2> {
+  static constexpr auto Bt = [](Line<4> d) {
+    return Line<4>{d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]};
+  };
+  static constexpr auto G = [](Line<3> g) {
+    return Line<4>{g[0], (g[0] + g[2] + g[1]) * .5f, (g[0] + g[2] - g[1]) * .5f, g[2]};
+  };
+  static constexpr auto At = [](Line<4> m) {
+    return Line<2>{m[0] + m[1] + m[2], m[1] - m[2] - m[3]};
+  };
+  // For the weight's gradient.
+  static constexpr auto A = [](Line<2> y) { return Line<4>{y[0], y[0] + y[1], y[0] - y[1], -y[1]}; };
+  static constexpr auto Gt = [](Line<4> u) {
+    return Line<3>{u[0] + (u[1] + u[2]) * .5f, (u[1] - u[2]) * .5f, u[3] + (u[1] + u[2]) * .5f};
+  };
 };
-constexpr auto kAt = [](Line<4> m) { return Line<2>{m[0] + m[1] + m[2], m[1] - m[2] - m[3]}; };
-constexpr auto kA = [](Line<2> y) { return Line<4>{y[0], y[0] + y[1], y[0] - y[1], -y[1]}; };
-constexpr auto kG = [](Line<3> g) {
-  return Line<4>{g[0], (g[0] + g[2] + g[1]) * .5f, (g[0] + g[2] - g[1]) * .5f, g[2]};
-};
-constexpr auto kGt = [](Line<4> u) {
-  return Line<3>{u[0] + (u[1] + u[2]) * .5f, (u[1] - u[2]) * .5f, u[3] + (u[1] + u[2]) * .5f};
+
+// At the points 0, ±a, ±b and infinity. These lose fewer bits than the usual ±1 and ±2.
+template <>
+struct Tile<4> {
+  static constexpr float a = .625f, b = 1.5f, aa = a * a, bb = b * b;
+
+  static constexpr auto Bt = [](Line<6> d) {
+    const Floats even_a = d[4] - bb * d[2], odd_a = d[3] - bb * d[1];
+    const Floats even_b = d[4] - aa * d[2], odd_b = d[3] - aa * d[1];
+    return Line<6>{aa * bb * d[0] + (d[4] - (aa + bb) * d[2]),
+                   even_a + a * odd_a, even_a - a * odd_a, even_b + b * odd_b, even_b - b * odd_b,
+                   aa * bb * d[1] + (d[5] - (aa + bb) * d[3])};
+  };
+  static constexpr auto G = [](Line<3> g) {
+    const auto at = [&](float point, float divisor) {
+      return (g[0] + point * (g[1] + point * g[2])) / divisor;
+    };
+    constexpr float by_a = 2 * aa * (aa - bb), by_b = 2 * bb * (bb - aa);
+    return Line<6>{at(0, aa * bb), at(a, by_a), at(-a, by_a), at(b, by_b), at(-b, by_b), g[2]};
+  };
+  static constexpr auto At = [](Line<6> m) {
+    const Floats even_a = m[1] + m[2], odd_a = m[1] - m[2];
+    const Floats even_b = m[3] + m[4], odd_b = m[3] - m[4];
+    return Line<4>{m[0] + even_a + even_b, a * odd_a + b * odd_b, aa * even_a + bb * even_b,
+                   aa * a * odd_a + (bb * b * odd_b + m[5])};
+  };
 };
 
 // Applies `matrix` along both axes of the N×N square get(row, column); put(row, column, value).

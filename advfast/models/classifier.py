@@ -99,9 +99,9 @@ class FrozenClassifier:
         self.size: int = source.size or config.get("input_size", [224])[-1]
         self.mean = _channels(source.mean, config.get("mean", (0, 0, 0)))
         self.std = _channels(source.std, config.get("std", (1, 1, 1)))
-        self.dtype, self.source = dtype, source.module
+        self.dtype = dtype
 
-        model = frozen_copy(source.module).to(device)
+        self.source = model = frozen_copy(source.module).to(device)
         self.fingerprint = _fingerprint(model)
         example = torch.rand(2, 3, self.size, self.size, generator=torch.Generator()).to(device)
         self.classes = self._count_classes(model, example)

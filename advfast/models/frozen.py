@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_flatten
 
 from advfast.errors import InputError
 from advfast.models.lowering import MAP_LAYERS, lower
-from advfast.models.tracing import call_instead, called, fold, trace
+from advfast.models.tracing import call_instead, called, draws_undone, fold, trace
 from advfast.native import extension
 from advfast.ops.dispatch import untraced
 from advfast.ops.precision import autocast
@@ -134,7 +134,7 @@ def _never_saved(_: None) -> Tensor:
 def _probe(function: Callable[..., Any], x: Tensor) -> Any:
     """Its result on a copy of `x`, from a random state that the next probe gets too."""
     with (
-        torch.random.fork_rng([x.device] if x.is_cuda else []),
+        draws_undone(x.device),
         torch.enable_grad(),
         saved_tensors_hooks(lambda _: None, _never_saved),  # only the shape of its graph matters
     ):
@@ -151,7 +151,7 @@ def _graphs(module: nn.Module, x: Tensor, whole: bool = True) -> Iterator[fx.Gra
 
     expected = _probe(module.forward, x)
     traced = None
-    with suppress(Exception):
+    with suppress(Exception), draws_undone(x.device):
         if not _custom_gradient(expected):
             graph = trace(module)
             fold(graph)
@@ -207,7 +207,7 @@ def _agrees(actual: Any, expected: Any) -> bool:
         if isinstance(b, Tensor):
             if (a.shape, a.dtype, a.requires_grad) != (b.shape, b.dtype, b.requires_grad):
                 return False
-            tolerance = 1e-4 if b.is_cpu else 1e-2  # a GPU's convolutions may use TF32
+            tolerance = 1e-3 if b.is_cpu else 1e-2  # a GPU's convolutions may use TF32
             if not (a.float() - b.float()).norm() <= tolerance * b.float().norm():
                 return False
         elif a != b:

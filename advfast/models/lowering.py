@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from advfast.models.tracing import call_instead, called
+from advfast.models.tracing import call_instead, called, in_place
 from advfast.ops import layers
 from advfast.ops.plan import Unsupported, require
 from advfast.ops.program import Pool
@@ -78,6 +78,9 @@ class _Run:
             return Step(node, None, args[0])
         if type(module) is nn.ReLU or function in _RELUS:
             return self._relu(node, module)
+        if function is in_place and args[2] == "iadd":
+            self._require_unshared(args[0])
+            function, args = operator.add, args[:2]
         require(function in (operator.add, torch.add) and len(args) == 2 and not node.kwargs)
         require(all(isinstance(arg, fx.Node) and arg.op != "get_attr" for arg in args))
         for source, other in (args, args[::-1]):
@@ -88,17 +91,20 @@ class _Run:
                 return step
         return Step(node, layers.Same(), args[:1], add=args[1])
 
+    def _require_unshared(self, node: fx.Node) -> None:
+        """For a change in place, which the steps make on a copy."""
+        require(node in self.steps and len(node.users) == 1)
+        require(not isinstance(self.steps[node].layer, layers.Crop))
+
     def _relu(self, node: Any, module: nn.Module | None) -> Step:
         source = node.args[0]
         if self._open(source):
             step = self.steps.pop(source)
             step.relu = True
             return step
-        in_place = getattr(module, "inplace", node.kwargs.get("inplace") or any(node.args[1:]))
-        if in_place or node.target in (F.relu_, "relu_"):  # others would see the change
-            require(
-                len(source.users) == 1 and not isinstance(self.steps[source].layer, layers.Crop)
-            )
+        inplace = getattr(module, "inplace", node.kwargs.get("inplace") or any(node.args[1:]))
+        if inplace or node.target in (F.relu_, "relu_"):
+            self._require_unshared(source)
         return Step(node, layers.Same(), [source], relu=True)
 
     def replace(self, pool: Pool, training: bool) -> None:

@@ -1,9 +1,12 @@
 """A module's graph, where a trace can be trusted, with its batch norms folded."""
 
+import operator
 import pickle
 import random
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partialmethod
 from typing import Any
 
 import numpy as np
@@ -25,7 +28,36 @@ def _modes() -> tuple[bool, ...]:
 
 
 def _random_states() -> bytes:
-    return pickle.dumps((torch.get_rng_state().numpy(), random.getstate(), np.random.get_state()))
+    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    states = [state.numpy() for state in (torch.get_rng_state(), *gpus)]
+    return pickle.dumps((states, random.getstate(), np.random.get_state()))
+
+
+@contextmanager
+def draws_undone(device: torch.device) -> Iterator[None]:
+    """Give torch, NumPy and Python their random states back after the block."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def in_place(target: Any, other: Any, name: str) -> Any:
+    """`target += other` and its kin, which fx would record as leaving `target` unchanged."""
+    return getattr(operator, name)(target, other)
+
+
+class _Proxy(fx.Proxy):
+    def _in_place(self, other: Any, name: str) -> fx.Proxy:
+        return self.tracer.create_proxy("call_function", in_place, (self, other, name), {})
+
+    __iadd__ = partialmethod(_in_place, name="iadd")
+    __isub__ = partialmethod(_in_place, name="isub")
+    __imul__ = partialmethod(_in_place, name="imul")
+    __itruediv__ = partialmethod(_in_place, name="itruediv")
 
 
 class _Tracer(fx.Tracer):
@@ -37,6 +69,9 @@ class _Tracer(fx.Tracer):
         if hooked(module) or type(module) is BatchNormAct2d:
             return True
         return super().is_leaf_module(module, name)
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Proxy(node, self)
 
     def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
         if _modes() != self.modes:
@@ -114,7 +149,9 @@ def fold(traced: fx.GraphModule) -> None:
 
     for node in list(graph.nodes):
         module = called(traced, node)
-        source: Any = node.args[0] if module is not None else None
+        if module is None or module.training:
+            continue
+        source: Any = node.args[0]
         conv = called(traced, source)
         if (
             type(module) is nn.BatchNorm2d

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -47,7 +48,7 @@ class _Weight:
             offset=rows.start * y + columns.start * x,
         )
 
-    def settings(self, winograd: bool) -> dict[str, Any]:
+    def settings(self, winograd: int) -> dict[str, Any]:
         return {
             "outputs": self.shape[0],
             "inputs": self.shape[1],
@@ -56,10 +57,12 @@ class _Weight:
             "winograd": winograd,
         }
 
-    def packed(self, plan: Plan, winograd: bool) -> Operand:
+    def packed(self, plan: Plan, winograd: int) -> Operand:
         outputs, inputs, rows, columns = self.shape
         words = -(-inputs * plan.bits // 32)
-        count = round_up(outputs, 16) * (16 if winograd else rows * columns) * words
+        count = (
+            round_up(outputs, 16) * ((winograd + 2) ** 2 if winograd else rows * columns) * words
+        )
         if isinstance(self.data, Floats):
             out, source = plan.floats(count), replace(self.data, offset=self.offset)
             plan.emit("pack", self.settings(winograd), weight=source, out=out)
@@ -85,8 +88,11 @@ class _Window:
 
 
 def _correlate(plan: Plan, x: Map, weight: _Weight, window: _Window, size: Pair) -> list[Call]:
-    # With fewer channels, Winograd's transforms cost more than its products save.
-    winograd = window.tiles(weight) and min(weight.shape[:2]) >= 16 and min(size) >= 4
+    # Winograd's tiles need enough channels to repay their transforms, and enough pixels to repay
+    # their larger weights. The batch has no say, so that it changes no result.
+    winograd = 0
+    if window.tiles(weight) and min(weight.shape[:2]) >= 16 and min(size) >= 4:
+        winograd = 4 if plan.bits == 32 and min(size) >= 16 else 2
     settings = weight.settings(winograd) | vars(window)
     return [plan.emit("correlate", settings, source=x, weight=weight.packed(plan, winograd))]
 
@@ -199,7 +205,7 @@ class Convolution(Layer):
                 plan.emit("bias_gradient", {"outputs": outputs}, source=grad, bias_grad=bias_grad)
             if weight_grad:
                 source, other = (grad, x) if self.transposed else (x, grad)
-                settings = weight.settings(window.tiles(weight)) | vars(window)
+                settings = weight.settings(2 * window.tiles(weight)) | vars(window)
                 plan.emit(
                     "weight_gradient", settings, source=source, other=other, weight_grad=weight_grad
                 )
@@ -261,9 +267,12 @@ class Norm(Layer):
         def backward(grad: Map) -> None:
             require(plan.wants(x))
             grads: dict[str, Any] = {"weight_grad": weight_grad, "bias_grad": bias_grad} | shared
-            plan.accumulate(
-                x, lambda: [plan.emit("denormalise", settings, source=grad, other=x, **grads)]
-            )
+            emit = partial(plan.emit, "denormalise", settings, source=grad, other=x, **grads)
+            if plan.may_overwrite(grad):
+                emit(out=grad)
+                plan.send(x, grad)
+            else:
+                plan.accumulate(x, lambda: [emit()])
 
         return Emitted(plan.new(x.size, x.channels), [call], backward)
 

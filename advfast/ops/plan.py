@@ -135,6 +135,11 @@ class Plan:
         else:
             self.accumulate(x, lambda: [self.emit("scale", source=grad)])
 
+    def may_overwrite(self, grad: Map) -> bool:
+        """Whether no one else will read the gradient that a layer's `backward` is given."""
+        lent = (other.placed.buffer for other in self._borrowed.values())
+        return not grad.placed.buffer.external and grad.placed.buffer not in lent
+
     def gradient(self, x: Map, gate: Map | None = None, own: bool = False) -> Map:
         """The finished gradient of `x`, zeroed outside `gate`. With `own`, in its own buffer."""
         root = x.placed.buffer

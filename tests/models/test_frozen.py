@@ -117,7 +117,7 @@ class Awkward(nn.Module):
         if self.habit == "rectifies in place":
             self.relu(y)
         if self.habit == "draws in python":
-            y = y * (1 + (random.random() < 0.2))
+            y = y * random.choice([1, 1, 2, 3])
         if self.habit == "draws in torch":
             y = y + torch.randn(y.shape[1:])
         if self.habit == "branches on the size" and y.shape[2] > 4:
@@ -148,6 +148,19 @@ def test_awkward_modules_keep_their_function_and_gradient(habit):
         assert_same(seeded(frozen, seed), seeded(model, seed), x)
     if habit == "none":
         torch.testing.assert_close(frozen(x, gain=3), model(x, 3))
+
+
+def test_a_first_input_that_hides_a_change_in_place():
+    class Aliased(nn.Conv2d):
+        def forward(self, x):
+            alias = y = super().forward(x)
+            alias *= 2
+            return y
+
+    model = Aliased(3, 16, 1, bias=False)
+    frozen = freeze(model)
+    frozen(torch.zeros(1, 3, 4, 4))
+    assert_same(frozen, model, torch.rand(1, 3, 4, 4))
 
 
 def test_the_parts_of_an_untraceable_model_are_still_fused():

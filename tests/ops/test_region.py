@@ -63,7 +63,7 @@ def random_layer(draw, channels):
 def random_network(seed):
     """With an input for it. Values are reused, summed and concatenated at will."""
     draw, root, graph = random.Random(seed), nn.Module(), fx.Graph()
-    shape = draw.choice([3, 6, 16, 32]), draw.randint(7, 15), draw.randint(7, 15)
+    shape = draw.choice([3, 6, 16, 32]), *draw.sample(range(*draw.choice([(7, 16), (17, 22)])), 2)
     x = torch.randn(draw.randint(2, 3), *shape, dtype=torch.float64)
     values = {graph.placeholder("x"): x}
     while len(values) < 14:
