@@ -253,7 +253,7 @@ std::vector<double> channel_sums(const Layer& layer, Launch launch, const Add ad
 
 // `moments` takes each channel's mean, and then the inverses of the deviations.
 template <class T>
-void normalise(const Layer& layer, Launch launch) {
+void measure(const Layer& layer, Launch launch) {
   const Map& in = layer.in;
   const int64_t channels = in.channels;
   const double count = launch.images * in.height * in.width;
@@ -265,18 +265,27 @@ void normalise(const Layer& layer, Launch launch) {
         a += value, b += value * value;
       });
   float *means = layer.moments.floats(), *inverses = means + channels;
-  std::vector<float> factors(channels), shifts(channels);
   std::fill_n(means, 2 * channels, 0.f);
   for (int64_t c = 0; c < layer.outputs; ++c) {
     const double offset = sums[c] / count;
     const double variance = std::max(sums[channels + c] / count - offset * offset, 0.);
     means[c] = offset + float(reinterpret_cast<const T*>(origin)[c]);
     inverses[c] = 1 / std::sqrt(variance + layer.eps);
-    factors[c] = layer.weight.floats()[c] * inverses[c];
-    shifts[c] = layer.bias.floats()[c];
     float &running_mean = layer.mean.floats()[c], &running_variance = layer.variance.floats()[c];
     running_mean += layer.momentum * (means[c] - running_mean);
     running_variance += layer.momentum * (variance * count / (count - 1) - running_variance);
+  }
+}
+
+template <class T>
+void normalise(const Layer& layer, Launch launch) {
+  if (layer.mean.data) measure<T>(layer, launch);
+  const int64_t channels = layer.in.channels;
+  const float* means = layer.moments.floats();
+  std::vector<float> factors(channels), shifts(channels);
+  for (int64_t c = 0; c < layer.outputs; ++c) {
+    factors[c] = layer.weight.floats()[c] * means[channels + c];
+    shifts[c] = layer.bias.floats()[c];
   }
   Layer padded = layer;
   padded.bias.data = reinterpret_cast<char*>(shifts.data());

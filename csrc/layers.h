@@ -28,7 +28,7 @@ enum class Kind {
   unpool,            // its gradient
   reflect,           // padding
   unreflect,         // its gradient
-  normalise,         // batch norm in training
+  normalise,         // batch norm in training; by the `moments` of before if there is no `mean`
   denormalise,       // its gradient, with the norm's input in `other`
   correlate,         // with a packed `weight`
   pack,              // `weight` into `out`, for `correlate`

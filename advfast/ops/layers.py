@@ -204,7 +204,8 @@ class Convolution(Layer):
             if bias_grad:
                 plan.emit("bias_gradient", {"outputs": outputs}, source=grad, bias_grad=bias_grad)
             if weight_grad:
-                source, other = (grad, x) if self.transposed else (x, grad)
+                seen = plan.again(x)
+                source, other = (grad, seen) if self.transposed else (seen, grad)
                 settings = weight.settings(2 * window.tiles(weight)) | vars(window)
                 plan.emit(
                     "weight_gradient", settings, source=source, other=other, weight_grad=weight_grad

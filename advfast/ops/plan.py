@@ -31,6 +31,7 @@ class Plan:
         self.parameters: list[tuple[nn.Module, str]] = []
         self.constant: set[Buffer] = set()  # inputs that need no gradient
         self._tape: list[tuple[Map, Map | None, Map | None, Callable[[Map], None]]] = []
+        self._normalised: dict[Map, Call] = {}
         self._gradients: dict[Buffer, Buffer] = {}
         self._borrowed: dict[Buffer, Map] = {}  # gradients that so far equal another map
         self._last: dict[Buffer, tuple[Map, list[Call]]] = {}
@@ -73,6 +74,8 @@ class Plan:
         for call in calls:
             call.operands |= {"out": out, "add": add, "signs": signs}
             call.settings = call.settings | {"relu": relu}
+            if call.kind == "normalise" and add is None:
+                self._normalised[out] = call
         self._tape.append((out, add, signs, backward))
         return out
 
@@ -103,6 +106,16 @@ class Plan:
             part.buffer.within = (group, group.channels)
             group.channels += part.channels
         return Map(group, group.channels)
+
+    def again(self, x: Map) -> Map:
+        """`x` for the backward pass. A batch norm's input is kept anyway, so its output is not."""
+        call = self._normalised.get(x)
+        if call is None or x.buffer.within or x.buffer.external:
+            return x
+        out = self.new(x.size, x.channels)
+        kept = {name: call.operands[name] for name in ("source", "weight", "bias", "moments")}
+        self.emit("normalise", call.settings, out=out, **kept)
+        return out
 
     def wants(self, x: Map) -> bool:
         return x.buffer not in self.constant

@@ -85,25 +85,27 @@ def buffers(calls: Iterable[Call]) -> list[Buffer]:
 
 
 def _share(calls: Sequence[Call], saved: Mapping[Buffer, int]) -> tuple[dict[Buffer, int], int]:
-    """An offset for each temporary buffer, the lowest that is free, and the bytes of them all."""
-    uses = [[b for b in buffers([call]) if not b.external and b not in saved] for call in calls]
-    last = {buffer: index for index, used in enumerate(uses) for buffer in used}
+    """An offset for each temporary buffer, and the bytes of them all.
+
+    Largest first, each takes the lowest place that is free from its first use to its last.
+    """
+    uses: dict[Buffer, list[int]] = {}
+    for index, call in enumerate(calls):
+        for buffer in buffers([call]):
+            if not buffer.external and buffer not in saved:
+                uses.setdefault(buffer, []).append(index)
     offsets: dict[Buffer, int] = {}
-    live: list[Buffer] = []
-    total = 0
-    for index, used in enumerate(uses):
-        live = [buffer for buffer in live if last[buffer] >= index]
-        for buffer in used:
-            if buffer in offsets:
-                continue
-            offset = 0
-            for other in sorted(live, key=offsets.__getitem__):
-                if offset + buffer.nbytes <= offsets[other]:
-                    break
-                offset = round_up(offsets[other] + other.nbytes, 64)
-            offsets[buffer], total = offset, max(total, offset + buffer.nbytes)
-            live.append(buffer)
-    return offsets, total
+    taken: list[list[tuple[int, int]]] = [[] for _ in calls]
+    for buffer in sorted(uses, key=lambda buffer: -buffer.nbytes):
+        life, offset = taken[uses[buffer][0] : uses[buffer][-1] + 1], 0
+        for start, end in sorted(set().union(*life)):
+            if offset + buffer.nbytes <= start:
+                break
+            offset = max(offset, end)
+        offsets[buffer] = offset
+        for spans in life:
+            spans.append((offset, round_up(offset + buffer.nbytes, 64)))
+    return offsets, max((at + buffer.nbytes for buffer, at in offsets.items()), default=0)
 
 
 class Program:
