@@ -44,13 +44,13 @@ class Photos:
 
 @torch.inference_mode()
 def plain(data, models, attack, device):
-    counts = []
+    counts, eager = [], attack.generator.network
     for model in models:
         normalise = transforms.Normalize(model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
         model, right, fooled = model.to(device), 0, 0
         for clean, labels in DataLoader(Photos(ImageFolder(data, max_images=IMAGES)), 16):
             clean, labels = clean.to(device), labels.to(device)
-            adversarial = quantise(attack.generator(clean, EPS), clean, EPS) / 255
+            adversarial = quantise(attack.generator(clean, EPS, eager), clean, EPS) / 255
             right += (model(normalise(clean)).argmax(1) == labels).sum().item()
             hits = model(normalise(adversarial)).argmax(1) == TARGET
             fooled += hits[labels != TARGET].sum().item()
