@@ -54,7 +54,7 @@ __attribute__((noinline)) void multiply(const char* const* rows, int64_t taps, i
   ahead.address = next;
 }
 
-// Fetches the `bytes` at `address` over the course of `count` rows' products with as many bytes.
+// The next panel, at `address`, spread over the products of `count` rows with this one.
 template <int N>
 Ahead spread(const float* address, int64_t count) {
   return {reinterpret_cast<const char*>(address),
@@ -183,16 +183,16 @@ void winograd(const Layer& layer, Launch launch) {
       const Cursor start(block.first, down, across);
       Cursor next = start;
       for (int64_t tile = 0; tile < block.count; ++tile, next.advance())
-        with_square<D>(
-            in, next.image, S * next.y - layer.padding[0], S * next.x - layer.padding[1],
-            zeros.data(), [to = tiles + tile * row_bytes, channels = in.channels, plane](auto pixel) {
-              for (int64_t c = 0; c < channels; c += kLanes)
-                transform<D>(
-                    Tile<S>::Bt, [&](int y, int x) { return read<T>(pixel(y, x), c); },
-                    [&](int y, int x, Floats value) {
-                      write(reinterpret_cast<T*>(to + (D * y + x) * plane) + c, value);
-                    });
-            });
+        with_square<D>(in, next.image, S * next.y - layer.padding[0], S * next.x - layer.padding[1],
+                       zeros.data(),
+                       [to = tiles + tile * row_bytes, channels = in.channels, plane](auto pixel) {
+                         for (int64_t c = 0; c < channels; c += kLanes)
+                           transform<D>(
+                               Tile<S>::Bt, [&](int y, int x) { return read<T>(pixel(y, x), c); },
+                               [&](int y, int x, Floats value) {
+                                 write(reinterpret_cast<T*>(to + (D * y + x) * plane) + c, value);
+                               });
+                       });
 
       for (int64_t channel = block.begin; channel < block.end; channel += kPanel)
         with_registers(block.end - channel, [&](auto registers) {
@@ -262,8 +262,10 @@ void pack_weights(const Layer& layer, int threads) {
           const auto put = [&](int y, int x, Floats value) {
             values[(layer.winograd + 2) * y + x][part] = value;
           };
-          if (layer.winograd == 2) transform<3>(Tile<2>::G, tap, put);
-          else transform<3>(Tile<4>::G, tap, put);
+          if (layer.winograd == 2)
+            transform<3>(Tile<2>::G, tap, put);
+          else
+            transform<3>(Tile<4>::G, tap, put);
         }
         for (int64_t position = 0; position < count; ++position) {
           for (int part = 0; !layer.winograd && part < P; ++part)
@@ -281,9 +283,8 @@ void pack_weights(const Layer& layer, int threads) {
 template <>
 void correlate<kLevel>(const Layer& layer, Launch launch) {
   if (layer.winograd == 4) return winograd<float, 4>(layer, launch);
-  with_type(launch, [&]<class T>(T) {
-    (layer.winograd ? winograd<T, 2> : direct<T>)(layer, launch);
-  });
+  with_type(launch,
+            [&]<class T>(T) { (layer.winograd ? winograd<T, 2> : direct<T>)(layer, launch); });
 }
 
 template <>

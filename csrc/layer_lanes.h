@@ -121,8 +121,11 @@ struct Cursor {
   int64_t height, width, image, y, x;
 
   Cursor(int64_t index, int64_t height, int64_t width)
-      : height(height), width(width), image(index / (height * width)),
-        y(index / width % height), x(index % width) {}
+      : height(height),
+        width(width),
+        image(index / (height * width)),
+        y(index / width % height),
+        x(index % width) {}
 
   // By at most the rest of the row.
   void advance(int64_t count = 1) {

@@ -50,12 +50,12 @@ void fill(const Layer& layer, Launch launch, const Row& row) {
 template <class T, class Value>
 void each(const Layer& layer, Launch launch, Value value) {
   fill<T>(layer, launch, [&](int64_t image, int64_t y) {
-    return [=, in = layer.in.at(image, y, 0), other = layer.other.at(image, y, 0),
-            in_x = layer.in.x, other_x = layer.other.x,
-            bytes = layer.out.channels * sizeof(T)](int64_t x) {
-      fetch_ahead(in + x * in_x, in_x, bytes);
-      return [=](int64_t c) { return value(in + x * in_x, other + x * other_x, c); };
-    };
+    return
+        [=, in = layer.in.at(image, y, 0), other = layer.other.at(image, y, 0), in_x = layer.in.x,
+         other_x = layer.other.x, bytes = layer.out.channels * sizeof(T)](int64_t x) {
+          fetch_ahead(in + x * in_x, in_x, bytes);
+          return [=](int64_t c) { return value(in + x * in_x, other + x * other_x, c); };
+        };
   });
 }
 
@@ -167,7 +167,8 @@ void unpool(const Layer& layer, Launch launch) {
           int place = first;
           for (int64_t j = columns.begin; j < columns.end; ++j, place -= stride_x) {
             const Floats value = read<T>(grads + i * down + j * right, c);
-            if constexpr (kAverage) total += value * share;
+            if constexpr (kAverage)
+              total += value * share;
             else
               total = read_places(places + i * places_y + j * places_x + c) == place ? total + value
                                                                                      : total;
@@ -352,7 +353,8 @@ void rearrange(const Layer& layer, Launch launch) {
       const int64_t image = row / wide.height, y = row % wide.height;
       if (widen) std::memset(wide.at(image, y, 0), 0, wide.y);
       for (int64_t i = 0; i < std::min(side, thin.height - y * side); ++i) {
-        char *few = thin.at(image, y * side + i, 0), *many = wide.at(image, y, 0) + i * side * thin.x;
+        char *few = thin.at(image, y * side + i, 0),
+             *many = wide.at(image, y, 0) + i * side * thin.x;
         for (int64_t left = thin.y, run = side * thin.x; left > 0; left -= run) {
           copy_few(widen ? many : few, widen ? few : many, std::min(run, left));
           few += run, many += wide.x;

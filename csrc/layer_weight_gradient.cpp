@@ -73,17 +73,17 @@ struct Gradient {
       const int64_t top = at[part].image < launch.images ? 2 * at[part].y - padding[0] : -N;
       with_square<N>(map, at[part].image, top, 2 * at[part].x - padding[1], zeros.data(),
                      [&](auto pixel) __attribute__((always_inline)) {
-        for (int64_t c = 0; c < plane.channels; c += kLanes)
-          transform<N>(
-              matrix, [&](int y, int x) { return read<T>(pixel(y, x), first + c); },
-              [&, to = plane.at(word, c)](int y, int x, Floats value) {
-                float* kept = earlier + 16 * c + (4 * y + x) * kLanes;
-                if (part < P - 1) return store(kept, value);
-                Floats values[P] = {load(kept)};
-                values[P - 1] = value;
-                store(to + (4 * y + x) * pitch, words(values));
-              });
-      });
+                       for (int64_t c = 0; c < plane.channels; c += kLanes)
+                         transform<N>(
+                             matrix, [&](int y, int x) { return read<T>(pixel(y, x), first + c); },
+                             [&, to = plane.at(word, c)](int y, int x, Floats value) {
+                               float* kept = earlier + 16 * c + (4 * y + x) * kLanes;
+                               if (part < P - 1) return store(kept, value);
+                               Floats values[P] = {load(kept)};
+                               values[P - 1] = value;
+                               store(to + (4 * y + x) * pitch, words(values));
+                             });
+                     });
     }
   }
 
@@ -132,7 +132,8 @@ struct Gradient {
         for (int64_t y = 0; y < layer.kernel[0]; ++y)
           for (int64_t x = 0; x < layer.kernel[1]; ++x)
             copy(in, at, layer.stride,
-                 {y * layer.dilation[0] - layer.padding[0], x * layer.dilation[1] - layer.padding[1]},
+                 {y * layer.dilation[0] - layer.padding[0],
+                  x * layer.dilation[1] - layer.padding[1]},
                  task.input, inputs, word, y * layer.kernel[1] + x);
       }
       Cursor soon = next;
@@ -141,8 +142,8 @@ struct Gradient {
           const int64_t rows = tile * layer.stride[0], columns = tile * layer.stride[1];
           fetch(grad, soon.image, tile * soon.y, tile * soon.x, tile, tile, task.output * sizeof(T),
                 task.outputs * sizeof(T));
-          fetch(in, soon.image, rows * soon.y + tile - 1, columns * soon.x + tile - 1, rows, columns,
-                task.input * sizeof(T), task.inputs * sizeof(T));
+          fetch(in, soon.image, rows * soon.y + tile - 1, columns * soon.x + tile - 1, rows,
+                columns, task.input * sizeof(T), task.inputs * sizeof(T));
         }
         for (int64_t c = 0; c < task.inputs; c += kPanel)
           with_registers(task.inputs - c, [&](auto registers) {

@@ -23,20 +23,20 @@ struct Map {
 // Up to `correlate`, kinds end alike: add `bias` and `add`; take the ReLU and note its `signs`;
 // zero what `gate` does not pass; write `out`.
 enum class Kind {
-  scale,             // in * weight, by channel; either may be absent
-  pool,              // with the place of each maximum in `other`
-  unpool,            // its gradient
-  reflect,           // padding
-  unreflect,         // its gradient
-  normalise,         // batch norm in training; by the `moments` of before if there is no `mean`
-  denormalise,       // its gradient, with the norm's input in `other`
-  correlate,         // with a packed `weight`
-  pack,              // `weight` into `out`, for `correlate`
-  weight_gradient,   // of `correlate` from `in`, given its output's gradient in `other`
-  bias_gradient,     // the sum of `in`
-  pad,               // `bias` into `out`, with zeros up to a multiple of 16
-  widen,             // any channels to sixteens, with each stride × stride patch as one pixel
-  narrow,            // the reverse
+  scale,            // in * weight, by channel; either may be absent
+  pool,             // with the place of each maximum in `other`
+  unpool,           // its gradient
+  reflect,          // padding
+  unreflect,        // its gradient
+  normalise,        // batch norm in training; by the `moments` of before if there is no `mean`
+  denormalise,      // its gradient, with the norm's input in `other`
+  correlate,        // with a packed `weight`
+  pack,             // `weight` into `out`, for `correlate`
+  weight_gradient,  // of `correlate` from `in`, given its output's gradient in `other`
+  bias_gradient,    // the sum of `in`
+  pad,              // `bias` into `out`, with zeros up to a multiple of 16
+  widen,            // any channels to sixteens, with each stride × stride patch as one pixel
+  narrow,           // the reverse
 };
 
 struct Layer {

@@ -1,5 +1,6 @@
 // 3×3 convolution by tiles (Lavin and Gray 2016): Y = Aᵀ[(G g Gᵀ) ⊙ (Bᵀ d B)]A. A 2×2 tile takes 16
-// products in place of 36. A 4×4 one takes 36 in place of 144, but would lose too many of bf16's bits.
+// products in place of 36. A 4×4 one takes 36 in place of 144, but would lose too many of bf16's
+// bits.
 #pragma once
 
 #include <array>
@@ -27,7 +28,9 @@ struct Tile<2> {
     return Line<2>{m[0] + m[1] + m[2], m[1] - m[2] - m[3]};
   };
   // For the weight's gradient.
-  static constexpr auto A = [](Line<2> y) { return Line<4>{y[0], y[0] + y[1], y[0] - y[1], -y[1]}; };
+  static constexpr auto A = [](Line<2> y) {
+    return Line<4>{y[0], y[0] + y[1], y[0] - y[1], -y[1]};
+  };
   static constexpr auto Gt = [](Line<4> u) {
     return Line<3>{u[0] + (u[1] + u[2]) * .5f, (u[1] - u[2]) * .5f, u[3] + (u[1] + u[2]) * .5f};
   };
@@ -42,7 +45,10 @@ struct Tile<4> {
     const Floats even_a = d[4] - bb * d[2], odd_a = d[3] - bb * d[1];
     const Floats even_b = d[4] - aa * d[2], odd_b = d[3] - aa * d[1];
     return Line<6>{aa * bb * d[0] + (d[4] - (aa + bb) * d[2]),
-                   even_a + a * odd_a, even_a - a * odd_a, even_b + b * odd_b, even_b - b * odd_b,
+                   even_a + a * odd_a,
+                   even_a - a * odd_a,
+                   even_b + b * odd_b,
+                   even_b - b * odd_b,
                    aa * bb * d[1] + (d[5] - (aa + bb) * d[3])};
   };
   static constexpr auto G = [](Line<3> g) {

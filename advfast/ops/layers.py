@@ -178,7 +178,12 @@ class Convolution(Layer):
         return self._emit(plan, x, tensor, window, self.size(size))
 
     def emit(self, plan: Plan, *sources: Map) -> Emitted:
-        return self._emit(plan, sources[0], self._tensor(), self.window, self.size(sources[0].size))
+        (x,), tensor, window = sources, self._tensor(), self.window
+        size = self.size(x.size)
+        if size == window.dilation == (1, 1) and not self.transposed:
+            # One window has no stride. With this one, its gradient takes one tap at each pixel.
+            window = replace(window, stride=(tensor.shape[2], tensor.shape[3]))
+        return self._emit(plan, x, tensor, window, size)
 
     def _emit(self, plan: Plan, x: Map, tensor: Tensor, window: _Window, size: Pair) -> Emitted:
         outputs, inputs = tensor.shape[:2][:: -1 if self.transposed else 1]

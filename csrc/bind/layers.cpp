@@ -19,20 +19,31 @@ namespace advfast {
 namespace {
 
 const std::map<std::string, Kind> kKinds = {
-    {"scale", Kind::scale},         {"pool", Kind::pool},
-    {"unpool", Kind::unpool},       {"reflect", Kind::reflect},
-    {"unreflect", Kind::unreflect}, {"normalise", Kind::normalise},
-    {"denormalise", Kind::denormalise}, {"correlate", Kind::correlate},
-    {"pack", Kind::pack},           {"weight_gradient", Kind::weight_gradient},
-    {"bias_gradient", Kind::bias_gradient}, {"widen", Kind::widen},
-    {"narrow", Kind::narrow},       {"pad", Kind::pad}};
+    {"scale", Kind::scale},
+    {"pool", Kind::pool},
+    {"unpool", Kind::unpool},
+    {"reflect", Kind::reflect},
+    {"unreflect", Kind::unreflect},
+    {"normalise", Kind::normalise},
+    {"denormalise", Kind::denormalise},
+    {"correlate", Kind::correlate},
+    {"pack", Kind::pack},
+    {"weight_gradient", Kind::weight_gradient},
+    {"bias_gradient", Kind::bias_gradient},
+    {"pad", Kind::pad},
+    {"widen", Kind::widen},
+    {"narrow", Kind::narrow},
+};
 
 const std::map<std::string, Map Layer::*> kMaps = {
-    {"source", &Layer::in},    {"out", &Layer::out},           {"other", &Layer::other},
-    {"add", &Layer::add},      {"gate", &Layer::gate},         {"signs", &Layer::signs},
-    {"weight", &Layer::weight}, {"bias", &Layer::bias},        {"moments", &Layer::moments},
-    {"mean", &Layer::mean},    {"variance", &Layer::variance}, {"weight_grad", &Layer::weight_grad},
-    {"bias_grad", &Layer::bias_grad}};
+    {"source", &Layer::in},           {"out", &Layer::out},
+    {"other", &Layer::other},         {"add", &Layer::add},
+    {"gate", &Layer::gate},           {"signs", &Layer::signs},
+    {"weight", &Layer::weight},       {"bias", &Layer::bias},
+    {"moments", &Layer::moments},     {"mean", &Layer::mean},
+    {"variance", &Layer::variance},   {"weight_grad", &Layer::weight_grad},
+    {"bias_grad", &Layer::bias_grad},
+};
 
 template <Level L>
 void run_layer(const Layer& layer, Launch launch) {
@@ -53,7 +64,8 @@ class Program {
 
   Program(int level, bool bf16) : level_(Level(level)), bf16_(bf16) {}
 
-  void append(const std::string& kind, const std::map<std::string, Place>& maps, py::dict settings) {
+  void append(const std::string& kind, const std::map<std::string, Place>& maps,
+              py::dict settings) {
     Step step{};
     Layer& layer = step.layer;
     layer.kind = kKinds.at(kind);
@@ -85,7 +97,8 @@ class Program {
                                                            launch.images * link.slot + link.offset);
         }
 #ifdef __x86_64__
-        (level_ == Level::avx512 ? run_layer<Level::avx512> : run_layer<Level::avx2>)(layer, launch);
+        (level_ == Level::avx512 ? run_layer<Level::avx512> : run_layer<Level::avx2>)(layer,
+                                                                                      launch);
 #endif
       }
     }
@@ -93,7 +106,7 @@ class Program {
 
  private:
   struct Link {
-    Map Layer::*map;
+    Map Layer::* map;
     int64_t base, slot, offset;
   };
   struct Step {
@@ -114,7 +127,8 @@ bool has_layers([[maybe_unused]] bool bf16) {
     return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d >> 22 & 1);
   }();
   if (bf16) return active_level() == Level::avx512 && __builtin_cpu_supports("avx512bf16") && !amx;
-  const bool early_avx512 = __builtin_cpu_supports("avx512f") && !__builtin_cpu_supports("avx512vbmi2");
+  const bool early_avx512 =
+      __builtin_cpu_supports("avx512f") && !__builtin_cpu_supports("avx512vbmi2");
   return active_level() != Level::portable && !early_avx512;
 #else
   return false;

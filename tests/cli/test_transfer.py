@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import timm
+import torch
 from safetensors.torch import save_file
 
 from tests.toys import read_pixels, write_images
@@ -16,6 +17,9 @@ def test_train_generate_evaluate(cli, tmp_path):
     cli(f"train cbla --recipe fast --steps 2 --data data --target 0 --surrogate {model} --out run")
     assert "3 images" in cli("generate run --data data --out out --eps 8/255")
     assert read_pixels(tmp_path / "out/1/c.png").shape == (3, 160, 160)
+    cli("export run --out owl.pt2 --eps 8/255 --size 24")
+    change = torch.export.load("owl.pt2").module()(torch.full((1, 3, 24, 24), 0.4)) - 0.4
+    assert 0 < (255 * change).round().abs().max() <= 8
     table = cli(f"evaluate run --data data --victims {model}")
     assert "recipe fast" in table
     assert "(white-box)" in table

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -111,7 +112,7 @@ def results(function, x, weights=()):
 
 def assert_as_exact(actual, plain, exact, dtype):
     """As near to float64 as torch's own result in this precision, within a small factor."""
-    floor = 2e-5 if dtype is torch.float32 else 0.08
+    floor = 2e-5 if dtype is torch.float32 else 0.05
     for ours, theirs, truth in zip(actual, plain, exact, strict=True):
         assert ours.shape == truth.shape
         assert (ours - truth).norm() <= 3 * (theirs - truth).norm() + floor * truth.norm()
@@ -152,6 +153,27 @@ def test_graphs_in_training(seed, dtype, threads):
         [*results(exact, x, [*exact.parameters()]), *(b.double() for b in exact.buffers())],
         dtype,
     )
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        partial(nn.Conv2d, 16, 32, 7),  # one window, as in a VGG's head
+        partial(nn.Conv2d, 16, 32, 6, 4, 1),
+        partial(nn.Conv2d, 3, 24, 4, 4),  # patches, as in a ViT
+        partial(nn.Conv2d, 272, 144, 3, padding=1),  # more than one block of weights
+    ],
+)
+@pytest.mark.parametrize("count", [1, 5])
+def test_extreme_convolutions(layer, count, dtype, threads):
+    threads(count)
+    network = nn.Sequential(layer())
+    x, exact = torch.randn(3, network[0].in_channels, 7, 7), copy.deepcopy(network).double()
+    truth = results(exact, x.double(), [*exact.parameters()])
+    weights = [*network.parameters()]
+    plain = results(under(dtype, network), x, weights)
+    assert_as_exact(results(under(dtype, partial(fused, network)), x, weights), plain, truth, dtype)
+    assert_as_exact(results(freeze(network, dtype=dtype), x), plain[:-1], truth[:-1], dtype)
 
 
 def test_an_image_gives_the_same_bits_in_any_batch_on_any_threads(dtype, threads, monkeypatch):

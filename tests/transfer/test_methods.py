@@ -57,6 +57,23 @@ def test_gap_and_cda_losses(target):
         torch.testing.assert_close(case.losses(case.clean), [expected[name, target]])
 
 
+def test_cbla_counts_an_unturned_view_that_it_does_not_compute():
+    recipe, _ = make_recipe("cbla", "paper", {"width": 2})
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * SIZE**2, 4))
+    generator, clean = Generator(recipe, SIZE), torch.rand(8, 3, SIZE, SIZE)
+    method = METHODS["cbla"](generator, FrozenClassifier(Classifier(model, SIZE), CPU), 1, recipe)
+    torch.manual_seed(1)
+    ((_, actual, _),) = method.losses(clean, 0.0)
+    torch.manual_seed(1)
+    params = sample_views(8)
+    assert 0 < (params[:, 6] == 0).sum() < 8
+    logits = model(sic_views(generator(clean, recipe.eps), params))
+    expected = 3 * (1 - F.normalize(logits)[:, 1]).mean()
+    torch.testing.assert_close(actual, expected)
+    head = generator.network.head.weight
+    torch.testing.assert_close(*(torch.autograd.grad(loss, head) for loss in (actual, expected)))
+
+
 def test_gap_stretches_each_channel_to_the_budget():
     case, clean = Case("gap"), 0.25 + torch.rand(2, 3, SIZE, SIZE) / 2
     peaks = (case.adversarial(clean) - clean).abs().amax((2, 3))
