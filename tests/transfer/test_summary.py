@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -67,3 +68,9 @@ def test_stored_evaluations_come_back_whole(tmp_path):
     path.write_text(json.dumps({"format_version": 1, "evaluations": [{}]}))
     with pytest.raises(InputError, match=r"a\.json is damaged"):
         read_evaluations(path)
+
+
+def test_evaluations_of_format_1_open():
+    (result,) = read_evaluations(Path(__file__).with_name("evaluations_format_1.json"))
+    assert (result.black_box_mean, result.length, result.quality["l2"]) == (0.5, (2, "epochs"), 19)
+    assert (result.victims[0].outcomes, result.example.before) == ("1-0", "tench")

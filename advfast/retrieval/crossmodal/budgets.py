@@ -8,6 +8,7 @@ from torch import Tensor
 
 from advfast.data.pairs import Pairs
 from advfast.errors import InputError
+from advfast.ops import smooth_project
 from advfast.ops.checks import clamp
 from advfast.ops.quantise import budget_levels, quantise
 from advfast.retrieval.crossmodal.inputs import vectors
@@ -32,6 +33,8 @@ class Box:
 
     def apply(self, x: Tensor, wish: Tensor) -> Tensor:
         moved = x.add(wish, alpha=self.eps)
+        if self.pixels:  # with no budget of its own, this is the clamp below in one pass
+            return smooth_project(moved, x, 1.0, sigma=None)
         return clamp(moved, 0.0, 1.0) if self.bounded else moved
 
     def from_scores(self, x: Tensor, scores: Tensor) -> Tensor:
