@@ -1,5 +1,7 @@
 """The device and the precision to compute in, and the memory that was used."""
 
+import ctypes
+import gc
 import os
 import resource
 import sys
@@ -39,9 +41,12 @@ def pick_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:
 
 def reset_peak_memory(device: torch.device) -> None:
     """So that an earlier training in this process does not count."""
+    gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
     elif sys.platform == "linux":
+        with suppress(AttributeError):  # only glibc has it, and keeps freed memory resident
+            ctypes.CDLL(None).malloc_trim(0)
         with suppress(OSError):  # some containers forbid it
             Path("/proc/self/clear_refs").write_text("5")
 
