@@ -22,7 +22,7 @@ def save_grid(
             text = textwrap.fill(image, int(13 * inches), max_lines=int(5 * inches))
             axes.text(0.5, 0.97, text, fontsize=8, ha="center", va="top", parse_math=False)
         else:
-            axes.imshow(image.permute(1, 2, 0).clamp(0, 1).cpu())
+            axes.imshow(image.permute(1, 2, 0).clamp(0, 1).cpu().numpy())
         axes.set_title(caption, fontsize=9, parse_math=False)
         axes.set_axis_off()
     figure.savefig(path, dpi=100)
