@@ -1,13 +1,13 @@
 """Times each case beside the others of its group, and adds peak memory and the ratio."""
 
-import ctypes
-import gc
 import re
 from collections import defaultdict
 from pathlib import Path
 
 import pytest
 import torch
+
+from advfast.training.hardware import peak_memory, reset_peak_memory
 
 ROWS = defaultdict(dict)
 
@@ -23,19 +23,13 @@ def status(field):
 
 def peak_bytes(work, device):
     """What one call adds at its peak: allocated memory on a GPU, resident memory on Linux."""
-    gc.collect()
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        work()
-        return torch.cuda.max_memory_allocated() - before
-    if not Path("/proc/self/clear_refs").exists():
+    if device != "cuda" and not Path("/proc/self/clear_refs").exists():
         return float("nan")
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    before = status("VmRSS")
+    where = torch.device(device)
+    reset_peak_memory(where)
+    before = peak_memory(where)  # just reset, so what is in use
     work()
-    return status("VmHWM") - before
+    return peak_memory(where) - before
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from advfast.errors import InputError
 from advfast.transfer.results import Evaluation
+from advfast.versioned import read_versioned
 
 FORMAT_VERSION, FOLDER = 1, "evaluations"
 
@@ -42,10 +42,5 @@ def store(folder: Path, result: Evaluation) -> None:
 
 
 def read_evaluations(path: Path) -> list[Evaluation]:
-    try:
-        stored = json.loads(path.read_bytes())
-        if (version := stored["format_version"]) == FORMAT_VERSION:
-            return TypeAdapter(list[Evaluation]).validate_python(stored["evaluations"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged: {repr(error)[:200]}") from None
-    raise InputError(f"{path} has format version {version}: it needs a newer advfast")
+    validate = TypeAdapter(list[Evaluation]).validate_python
+    return read_versioned(path, FORMAT_VERSION, lambda stored: validate(stored["evaluations"]))

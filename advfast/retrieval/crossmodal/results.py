@@ -1,13 +1,12 @@
 """What an attack on a retrieval system did."""
 
-import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from advfast.errors import InputError
+from advfast.versioned import read_versioned
 
 FORMAT_VERSION = 1
 TASKS = {"image": "I→T", "text": "T→I"}
@@ -79,14 +78,12 @@ class AttackResult:
     @classmethod
     def read(cls, path: Path) -> "AttackResult":
         """From a results.json, which holds no examples."""
-        try:
-            stored = json.loads(path.read_bytes())
-            if (version := stored["format_version"]) == FORMAT_VERSION:
-                tasks = [
-                    TaskResult(**task | {"rows": [Row(**row) for row in task["rows"]]})
-                    for task in stored["tasks"]
-                ]
-                return cls(stored["model"], tasks)
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{path} is damaged: {error!r}") from None
-        raise InputError(f"{path} has format version {version}: it needs a newer advfast")
+
+        def parse(stored: dict[str, Any]) -> "AttackResult":
+            tasks = [
+                TaskResult(**task | {"rows": [Row(**row) for row in task["rows"]]})
+                for task in stored["tasks"]
+            ]
+            return cls(stored["model"], tasks)
+
+        return read_versioned(path, FORMAT_VERSION, parse)
