@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from advfast.models.lowering import lower
 from advfast.models.tracing import hooked, trace
-from advfast.ops.dispatch import untraced
+from advfast.ops.dispatch import backend_for, untraced
 from advfast.ops.program import Pool
 
 _GRAPHS: WeakKeyDictionary[nn.Module, tuple[list[int], nn.Module]] = WeakKeyDictionary()
@@ -17,7 +17,7 @@ def fused(network: nn.Module, x: Tensor) -> Tensor:
     """`network(x)`, with the same gradients and running statistics. It must be traceable."""
     modules = list(network.modules())
     learns = all(m.training and not hooked(m) for m in modules) and torch.is_grad_enabled()
-    if not (learns and x.is_cpu and untraced([x])):
+    if not (learns and backend_for(x) == "cpp" and untraced([x])):
         return network(x)
     layers = list(map(id, modules))
     if network not in _GRAPHS or _GRAPHS[network][0] != layers:
