@@ -26,8 +26,12 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# SAVE=FILE keeps the timings. AGAINST=FILE fails where one is more than SLOWER above those kept.
+CASES ?= bench
+SLOWER ?= 15%
 bench: build
-	$(BIN)/pytest -q bench
+	$(BIN)/pytest -q $(CASES) $(if $(SAVE),--benchmark-json="$(SAVE)") \
+	$(if $(AGAINST),--benchmark-compare="$(AGAINST)" --benchmark-compare-fail=min:$(SLOWER))
 
 # The C++ kernels' tests under AddressSanitizer and UBSan, with GCC on Linux. They run in a copy, so
 # the ordinary build stays as it is. Python itself is not instrumented, so the runtime is preloaded,

@@ -1,52 +1,45 @@
-"""Times each case beside the others of its group, and adds peak memory and the ratio."""
+"""Times each contender beside the others of its group, and adds peak memory and the ratio."""
 
-import re
 from collections import defaultdict
-from pathlib import Path
 
 import pytest
 import torch
 
-from advfast.training.hardware import peak_memory, reset_peak_memory
+from advfast.bench.timing import call_bytes, clock, warm_up
+from advfast.training.hardware import pick_device
 
 ROWS = defaultdict(dict)
 
 
+def pytest_generate_tests(metafunc):
+    """A test that takes `case` and `name` runs for each contender of its module's CASES."""
+    if "case" in metafunc.fixturenames and hasattr(metafunc.module, "CASES"):
+        pairs = [(case, name) for case in metafunc.module.CASES for name in case.contenders]
+        ids = [f"{case.title}: {name}".replace("×", "x") for case, name in pairs]
+        metafunc.parametrize(("case", "name"), pairs, ids=ids)
+
+
 @pytest.fixture
 def device():
-    return "cuda" if torch.cuda.is_available() else "cpu"
-
-
-def status(field):
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-
-def peak_bytes(work, device):
-    """What one call adds at its peak: allocated memory on a GPU, resident memory on Linux."""
-    if device != "cuda" and not Path("/proc/self/clear_refs").exists():
-        return float("nan")
-    where = torch.device(device)
-    reset_peak_memory(where)
-    before = peak_memory(where)  # just reset, so what is in use
-    work()
-    return peak_memory(where) - before
+    return pick_device().type
 
 
 @pytest.fixture
 def measure(benchmark, device):
-    """measure(group, name, work): the case named "advfast" is the one that ratios refer to."""
+    """measure(group, name, work): the one named "advfast" is what the ratios refer to."""
 
-    def run(group, name, work, *, rounds=None, warm_up=True, device=device):
+    def run(group, name, work, *, rounds=None, warm=True, device=device):
+        where = torch.device(device)
+
         def finished():
             result = work()
-            if device == "cuda":
-                torch.cuda.synchronize()
+            clock(where)
             return result
 
         peak = float("nan")
-        if warm_up:  # which also compiles
-            finished()
-            peak = peak_bytes(finished, device)
+        if warm:  # which also compiles
+            warm_up(finished, where)
+            peak = call_bytes(finished, where)
         benchmark.group = group
         benchmark.extra_info["peak_mb"] = peak / 1e6
         result = benchmark.pedantic(finished, rounds=rounds) if rounds else benchmark(finished)
@@ -55,6 +48,12 @@ def measure(benchmark, device):
         return result
 
     return run
+
+
+@pytest.fixture
+def contend(measure):
+    """contend(case, name), for the cases that `advfast bench` runs too."""
+    return lambda case, name, **more: measure(case.title, name, case.contenders[name](), **more)
 
 
 def pytest_terminal_summary(terminalreporter):

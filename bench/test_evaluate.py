@@ -72,5 +72,5 @@ def test_evaluate(measure, device, setup, name):
         return ours(*setup, "bf16" if "bf16" in name else "fp32")
 
     group = f"evaluate {IMAGES} images on {len(VICTIMS)} victims"
-    counts = measure(group, name, work, rounds=1, warm_up=False)
+    counts = measure(group, name, work, rounds=1, warm=False)
     assert "bf16" in name or counts == COUNTS.setdefault(device, counts)

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from advfast.bench import plain
 from advfast.transfer import train
-from bench import plain
 from tests.toys import colour_classifier, write_images
 
 EPS = 16 / 255
@@ -19,11 +19,12 @@ def attack(tmp_path_factory):
 
 def eager(attack, layout):
     network = attack.generator.network.to(memory_format=layout)
+    kernel = plain.gaussian(attack.device)
 
     @torch.inference_mode()
     def pixels(clean, eps):
         candidate = network.image(network(clean.contiguous(memory_format=layout)))
-        return (255 * plain.smooth_project(candidate, clean, eps)).round().byte()
+        return (255 * plain.smooth_project(candidate, clean, eps, kernel)).round().byte()
 
     return pixels
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 
+from advfast.bench.plain import sorted_map
 from advfast.retrieval import HammingIndex, mean_average_precision, pack_codes
 
 faiss = pytest.importorskip("faiss")
@@ -33,17 +34,6 @@ def nus_wide(kind):
     codes = np.sign(values).astype(np.float32)
     parts = codes[:QUERIES], codes[QUERIES:], labels[:QUERIES], labels[QUERIES:]
     return tuple(map(torch.from_numpy, parts))
-
-
-def sorted_map(queries, database, query_labels, labels, batch=16):
-    """The field's method at its fastest here: small batches, and distances sorted as bytes."""
-    ranks, total = torch.arange(1, len(database) + 1, dtype=torch.float32), 0.0
-    for codes, wanted in zip(queries.split(batch), query_labels.split(batch), strict=True):
-        distances = (codes @ database.T).sub_(codes.shape[1]).mul_(-0.5).to(torch.uint8)
-        relevant = (wanted @ labels.T > 0).gather(1, distances.argsort(dim=1, stable=True)).float()
-        hits = relevant.cumsum(1)
-        total += ((hits / ranks).mul_(relevant).sum(1) / hits[:, -1].clamp(min=1)).sum().item()
-    return total / len(queries)
 
 
 @pytest.mark.parametrize("name", ["advfast", "advfast, ties averaged", "torch sort"])

@@ -47,4 +47,4 @@ def test_image_queries(measure, target, tmp_path, name):
         measure(group, name, lambda: regenet("image", x, target.infer_labels("image", x)))
     else:
         steps = ("pgd", target, "image", budget, [ITERATIONS], x, y)
-        measure(group, name, lambda: list(iterate(*steps)), rounds=1, warm_up=False)
+        measure(group, name, lambda: list(iterate(*steps)), rounds=1, warm=False)

@@ -8,7 +8,7 @@ from contextlib import redirect_stdout
 
 import typer
 
-from advfast.cli import crossmodal, evaluation, retrieval, study, tools, transfer
+from advfast.cli import bench, crossmodal, evaluation, retrieval, study, tools, transfer
 from advfast.errors import InputError
 
 app = typer.Typer(
@@ -20,7 +20,7 @@ app = typer.Typer(
 )
 for command in (
     tools.demo, transfer.train, evaluation.generate, evaluation.evaluate, study.study, study.report,
-    evaluation.export, tools.doctor,
+    evaluation.export, bench.bench, tools.doctor,
 ):  # fmt: skip
     app.command()(command)
 app.command("import")(transfer.import_checkpoint)

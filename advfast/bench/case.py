@@ -1,0 +1,54 @@
+"""A piece of work, and the ways of doing it that are compared."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from advfast.errors import InputError
+
+Device = str | torch.device | None
+Work = Callable[[], Any]
+Contenders = dict[str, Callable[[], Work]]
+Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+@dataclass(frozen=True)
+class Case:
+    """A contender makes its inputs and returns its work. Until then nothing is allocated."""
+
+    title: str
+    device: torch.device
+    contenders: Contenders
+    moved: int | None = None  # the fewest bytes that a call can read and write
+
+
+def check_counts(**counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and count < 1:
+            raise InputError(f"{name} must be at least 1, not {count}")
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function
+
+
+def compiled(
+    device: torch.device, make: Callable[[Compiler], Work], suffix: str = ""
+) -> Contenders:
+    """A contender for each mode of `torch.compile` that the device has."""
+
+    def contender(mode: str | None) -> Work:
+        torch.compiler.reset()
+        work = make(partial(torch.compile, dynamic=False, mode=mode))
+
+        def replayed() -> Any:
+            torch.compiler.cudagraph_mark_step_begin()
+            return work()
+
+        return replayed if mode else work
+
+    modes = [None, "reduce-overhead"] if device.type == "cuda" else [None]
+    return {f"{mode or 'compile'}{suffix}": partial(contender, mode) for mode in modes}

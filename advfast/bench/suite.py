@@ -1,0 +1,39 @@
+"""Cases by name, as the command line gives them."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from advfast.bench import hamming, models, ops, training
+from advfast.bench.case import Case, Device
+from advfast.errors import InputError
+from advfast.transfer.train import METHODS
+
+_OPS = (ops.smooth_project, ops.sic_views, ops.cosine_loss, ops.copy)
+_CASES: dict[str, Sequence[Callable[..., Case]]] = {
+    "ops": _OPS,
+    **{op.__name__: [op] for op in _OPS},
+    "freeze": [models.freeze],
+    "map": [hamming.mean_average_precision],
+    "search": [hamming.search],
+    **{method: [partial(training.step, method=method)] for method in METHODS},
+}
+
+
+def cases(names: Sequence[str], device: Device = None, **settings: Any) -> list[Case]:
+    """Each case takes those of `settings` that it has. `surrogate` is also `freeze`'s model."""
+    if unknown := set(names) - _CASES.keys():
+        raise InputError(f"there is no case {min(unknown)!r}: choose from {', '.join(_CASES)}")
+    found, unused = [], set(settings)
+    for make in (make for name in names for make in _CASES[name]):
+        keywords = {
+            "surrogate" if keyword == "model" else keyword: keyword
+            for keyword in inspect.signature(make).parameters
+        }
+        taken = settings.keys() & keywords.keys()
+        found.append(make(device, **{keywords[name]: settings[name] for name in taken}))
+        unused -= taken
+    if unused:
+        raise InputError(f"{', '.join(names)} has no setting {min(unused)!r}")
+    return found

@@ -1,0 +1,71 @@
+"""`advfast bench`."""
+
+import json
+import sys
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from advfast.cli import options as o
+from advfast.cli.options import given, option
+from advfast.errors import InputError
+
+_CASES = (
+    "ops (the default), or one of smooth_project, sic_views, cosine_loss and copy; freeze; map;"
+    " search; or a method of `advfast train`, for its training step."
+)
+
+
+def bench(
+    names: Annotated[list[str] | None, typer.Argument(metavar="[CASE]...", help=_CASES)] = None,
+    only: Annotated[str | None, option("Contenders to run, such as advfast,eager.")] = None,
+    surrogate: Annotated[str | None, option("The model. [default: resnet50]")] = None,
+    recipe: Annotated[str | None, option("paper (the default) or fast.")] = None,
+    batch_size: Annotated[int | None, option("Images or rows of logits in a call.")] = None,
+    size: Annotated[int | None, option("Side of the images.")] = None,
+    classes: Annotated[int | None, option("Of cosine_loss.")] = None,
+    queries: Annotated[int | None, option("Of map and search.")] = None,
+    database: Annotated[int | None, option("Their stored codes.")] = None,
+    bits: Annotated[int | None, option("Their code length.")] = None,
+    k: Annotated[int | None, option("Items that search returns.", "--k", "-k")] = None,
+    seconds: Annotated[float, option("Time each contender for so long.")] = 1.0,
+    device: o.Device = None,
+    as_json: o.Json = False,
+) -> None:
+    """Measure time and peak memory on this machine, beside eager PyTorch and torch.compile."""
+    from advfast.bench import environment, measure
+    from advfast.bench.suite import cases
+    from advfast.report.timings import timing_table
+    from advfast.training.progress import announce
+
+    settings = given(
+        surrogate=surrogate, recipe=recipe, batch=batch_size, size=size, classes=classes,
+        queries=queries, database=database, bits=bits, k=k,
+    )  # fmt: skip
+    chosen = cases([name.lower() for name in names or ["ops"]], device, **settings)
+    known = list(dict.fromkeys(name for case in chosen for name in case.contenders))
+    wanted = [name.strip() for name in only.split(",")] if only else known
+    if unknown := set(wanted) - set(known):
+        raise InputError(f"there is no contender {min(unknown)!r}: choose from {', '.join(known)}")
+
+    timings: list[dict[str, object]] = []
+    machine, failures = environment(chosen[0].device), []
+    if not as_json:
+        print("; ".join(f"{name} {fact}" for name, fact in machine.items()))
+    for case in chosen:
+        rows = []
+        for name in filter(wanted.__contains__, case.contenders):
+            announce(f"timing {name}: {case.title}")
+            try:
+                rows.append(measure(case, name, seconds=seconds))
+            except RuntimeError as error:  # out of memory, or no compiler: the others may still run
+                failures.append({"case": case.title, "contender": name, "error": str(error)})
+                announce(f"{name} failed: {' '.join(str(error).split())[:300]}")
+        if rows and not as_json:
+            print(f"\n{timing_table(rows).text()}", flush=True)
+        timings += map(asdict, rows)
+    if as_json:
+        print(json.dumps({"machine": machine, "timings": timings, "failures": failures}, indent=2))
+    if failures:
+        sys.exit(f"error: {len(failures)} of {len(failures) + len(timings)} contenders failed")
