@@ -1,5 +1,9 @@
 """Argument checks and small rules that the ops share."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 import torch
 from torch import Tensor
 
@@ -7,6 +11,7 @@ from advfast.errors import InputError
 
 # Keeps an offset within one image in 32 bits, which the GPU kernels rely on.
 MAX_SIDE = 16_384
+_trusted = ContextVar("trusted", default=False)
 
 
 def check_eps(eps: float) -> None:
@@ -36,11 +41,21 @@ def check_tensor(
         raise InputError(f"{name} must be {' or '.join(map(str, dtypes))}, not {tensor.dtype}")
 
 
+@contextmanager
+def trusted() -> Iterator[None]:
+    """In this block, no op reads values for a check: on a GPU that would wait for it."""
+    token = _trusted.set(True)
+    try:
+        yield
+    finally:
+        _trusted.reset(token)
+
+
 def can_read(tensor: Tensor) -> bool:
     """Whether the values can be fetched for a check. Where not, bad ones give NaN."""
     if torch.compiler.is_compiling() or type(tensor) is not Tensor or tensor.is_meta:
         return False
-    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    return not (_trusted.get() or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()))
 
 
 def empty_like_images(images: Tensor, dtype: torch.dtype) -> Tensor:

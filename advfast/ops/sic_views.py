@@ -18,6 +18,7 @@ from advfast.ops.checks import (
 )
 from advfast.ops.dispatch import Kernel, backend_for, strided
 from advfast.ops.sample_views import COLUMNS
+from advfast.ops.uploads import per_channel
 
 _TURNS = COLUMNS.index("turns")
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -45,7 +46,7 @@ def sic_views(
     dtype = dtype or images.dtype
     if not dtype.is_floating_point:
         raise InputError(f"dtype must be a float type, not {dtype}")
-    means, stds = _per_channel("mean", mean, 0.0), _per_channel("std", std, 1.0)
+    means, stds = _three("mean", mean, 0.0), _three("std", std, 1.0)
     if not all(value > 0 for value in stds):
         raise InputError(f"std must be positive, not {stds}")
     scale = [1 / value for value in stds]
@@ -87,8 +88,8 @@ def reference(
     for k in (1, 2, 3) if _is_square(images) else (2,):
         spatial = torch.where(turns == k, images.rot90(k, (2, 3)), spatial)
 
-    affine = images.new_tensor([scale, shift])[:, :, None, None]
-    views = torch.cat([images, appearance, spatial]) * affine[0] + affine[1]
+    views = torch.cat([images, appearance, spatial])
+    views = views * per_channel(scale, images) + per_channel(shift, images)
     return views.to(dtype).contiguous(memory_format=torch.channels_last)
 
 
@@ -129,7 +130,7 @@ def _shift_hue(x: Tensor, shift: Tensor) -> Tensor:
     return top - spread * torch.where(phase < 1, phase, falling)
 
 
-def _per_channel(name: str, values: Sequence[float] | None, default: float) -> list[float]:
+def _three(name: str, values: Sequence[float] | None, default: float) -> list[float]:
     if values is None:
         return [default] * 3
     if len(values) != 3:

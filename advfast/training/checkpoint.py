@@ -15,7 +15,8 @@ from torch.optim import Optimizer
 
 from advfast.errors import InputError
 from advfast.training import ranks
-from advfast.training.loop import parameters_of, seed_torch
+from advfast.training.loop import seed_torch
+from advfast.training.method import parameters_of
 from advfast.training.tensor_files import plain_copies, read_tensors, serialise
 
 _VERSION = 1

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
+from torch.amp import GradScaler
 
 from advfast.errors import InputError
 from advfast.native import extension
@@ -26,17 +27,27 @@ def pick_device(name: str | torch.device | None = None) -> torch.device:
         raise InputError(f"cannot use the device {name}: {str(error).splitlines()[0]}") from None
 
 
-def pick_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:
-    """For "auto", bf16 where the hardware has it: emulated bf16 is slower than fp32."""
-    if precision not in ("auto", "bf16", "fp32"):
-        raise InputError(f"precision must be auto, bf16 or fp32, not {precision!r}")
-    if device.type == "cuda":
-        native = torch.cuda.get_device_capability(device) >= (8, 0)
-    else:
-        native = device.type == "cpu" and extension.has_bf16()
-    return (
-        torch.bfloat16 if precision == "bf16" or (precision == "auto" and native) else torch.float
-    )
+def pick_dtype(
+    device: torch.device, precision: str = "auto", *, scaled: bool = False
+) -> torch.dtype:
+    """For "auto", bf16 where the hardware has it: emulated bf16 is slower than fp32.
+
+    Gradients underflow in fp16, so it is only for a caller whose loss is `scaled`. There it is
+    what "auto" means on the cards that have tensor cores but no bf16.
+    """
+    dtypes = {"bf16": torch.bfloat16} | ({"fp16": torch.float16} if scaled else {})
+    if precision not in ("auto", "fp32", *dtypes):
+        raise InputError(f"precision must be auto, {', '.join(dtypes)} or fp32, not {precision!r}")
+    if precision == "auto" and device.type == "cuda":
+        major = torch.cuda.get_device_capability(device)[0]
+        precision = "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+    elif precision == "auto" and device.type == "cpu" and extension.has_bf16():
+        precision = "bf16"
+    return dtypes.get(precision, torch.float32)
+
+
+def loss_scaler(device: torch.device, dtype: torch.dtype) -> GradScaler | None:
+    return GradScaler(device.type) if dtype is torch.float16 else None
 
 
 def reset_peak_memory(device: torch.device) -> None:

@@ -52,7 +52,7 @@ def probe(outputs: Tensor) -> dict[str, Any]:
     """
     values = outputs.detach().nan_to_num(0, 0, 0).flatten().cpu().double().numpy()
     mixed = np.random.RandomState(0).standard_normal((8, len(values))) @ values
-    tolerance = 5e-2 if outputs.dtype == torch.bfloat16 else 5e-3
+    tolerance = 5e-2 if outputs.dtype in (torch.bfloat16, torch.float16) else 5e-3
     return {_PROBE: {"values": [float(f"{x:.5g}") for x in mixed], "tolerance": tolerance}}
 
 

@@ -15,7 +15,8 @@ from advfast.errors import InputError
 from advfast.training import ranks
 from advfast.training.checkpoint import Checkpoint, State
 from advfast.training.identity import differences
-from advfast.training.loop import Keeper, Length, Method, Position, fit, piece_shares
+from advfast.training.loop import Keeper, Length, Position, fit, piece_shares
+from advfast.training.method import Method
 from advfast.training.progress import announce
 from advfast.training.run import CHECKPOINT, SETTINGS, SKIPPED, WEIGHTS, RunWriter, new_run
 from advfast.training.signals import HeldSignals

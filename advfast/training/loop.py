@@ -6,16 +6,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.amp import GradScaler
 from torch.utils.checkpoint import checkpoint
 
 from advfast.errors import InputError
 from advfast.training import ranks
 from advfast.training.hardware import peak_memory, reset_peak_memory
+from advfast.training.method import Done, Method, parameters_of
 from advfast.training.progress import progress
 
 _REPORT_SECONDS = 2  # reading a loss waits for the GPU, so it is not done at every step
@@ -49,20 +50,6 @@ class Length:
         return min(steps / self.steps if self.steps else epochs / (self.epochs or 1), 1)
 
 
-class Method(Protocol):
-    optimizers: Sequence[Optimizer]
-
-    def losses(self, batch: Any, done: float) -> Iterator[tuple[str, Tensor, Optimizer]]:
-        """Yield (name, loss, optimiser). Each update is made before the next loss is asked for.
-
-        `done` is the share of the training that is over. `batch` may be one rank's part or one
-        piece of it, so a loss is a mean over its samples, and calls must not be counted.
-        """
-
-    def rate(self, done: float) -> float:
-        """The factor on the learning rates."""
-
-
 class WholeBatch:
     """A method whose loss compares samples, and so is no sum over the pieces of a batch.
 
@@ -87,12 +74,16 @@ def cosine_decay(done: float) -> float:
     return (1 + math.cos(math.pi * done)) / 2
 
 
-def faded(images: Tensor, start: float, done: float) -> Tensor:
+def faded(images: Tensor, start: float, done: Done) -> Tensor:
     """Images whose contrast grows from `start` to full over the first 80% of the training.
 
     On faint images a perturbation soon forms large shapes; on full ones it settles on a texture.
     """
+    if start == 1:
+        return images
     contrast = start + (1 - start) * done / 0.8
+    if isinstance(contrast, Tensor):
+        return torch.where(contrast >= 1, images, 0.5 + contrast * (images - 0.5))
     return images if contrast >= 1 else 0.5 + contrast * (images - 0.5)
 
 
@@ -111,12 +102,8 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
         yield
 
 
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def step(
-    method: Method, batch: Any, done: float = 1.0, shares: Sequence[float] = (1,)
+    method: Method, batch: Any, done: Done = 1.0, shares: Sequence[float] = (1,)
 ) -> dict[str, Tensor]:
     """Make the method's updates for one batch, and return this rank's share of its losses.
 
@@ -125,24 +112,30 @@ def step(
     """
     pieces = [batch] if len(shares) == 1 else _cut(batch, len(shares))
     first, *others = (method.losses(piece, done) for piece in pieces)
-    losses = {}
+    losses, scaler = {}, method.scaler
     for name, loss, optimizer in first:
         parameters = parameters_of(optimizer)
         optimizer.zero_grad()
-        total = _backward(loss, shares[0], parameters)
+        total = _backward(loss, shares[0], parameters, scaler)
         for other, share in zip(others, shares[1:], strict=True):
-            total = total + _backward(next(other)[1], share, parameters)
+            total = total + _backward(next(other)[1], share, parameters, scaler)
         ranks.add_up([parameter.grad for parameter in parameters if parameter.grad is not None])
-        optimizer.step()
+        if scaler:
+            scaler.step(optimizer)  # a fused optimiser skips an overflow without asking the host
+            scaler.update()
+        else:
+            optimizer.step()
         losses[name] = total
     for other in others:
         next(other, None)  # whatever follows the last loss
     return losses
 
 
-def _backward(loss: Tensor, share: float, parameters: list[Tensor]) -> Tensor:
+def _backward(
+    loss: Tensor, share: float, parameters: list[Tensor], scaler: GradScaler | None
+) -> Tensor:
     weighed = loss if share == 1 else share * loss
-    weighed.backward(inputs=parameters)
+    (scaler.scale(weighed) if scaler else weighed).backward(inputs=parameters)
     return weighed.detach()
 
 
@@ -221,6 +214,7 @@ def fit(
     reset_peak_memory(device)
     with progress("training", show_progress, done) as update:
         while done < 1:
+            method.phase(done)
             for group, rate in zip(groups, rates, strict=True):
                 group["lr"] = rate * method.rate(done)
             for name, loss in step(method, next(remaining), done, shares).items():

@@ -5,8 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from advfast.ops import cosine_loss, sic_views
+from advfast.ops.checks import can_read
 from advfast.ops.sample_views import COLUMNS
-from advfast.transfer.method import GeneratorMethod, Loss, Updates, cross_entropy, per_row
+from advfast.training.method import Done
+from advfast.transfer.method import GeneratorMethod, Loss, cross_entropy, per_row
 
 LOSSES: dict[str, Loss] = {
     "cosine": cosine_loss,
@@ -16,18 +18,17 @@ LOSSES: dict[str, Loss] = {
 
 
 class Cbla(GeneratorMethod):
-    def losses(self, batch: Tensor, done: float) -> Updates:
+    def loss(self, batch: Tensor, done: Done) -> Tensor:
         clean = self.faded(batch, done)
         adversarial = self.generated(clean)
         logits = (self._on_views if self.recipe.views == "sic" else self.surrogate)(adversarial)
         # The sum of each view's mean.
-        loss = len(logits) // len(clean) * self.aimed(LOSSES[self.recipe.loss], logits, clean)
-        yield "loss", loss, self.optimizers[0]
+        return len(logits) // len(clean) * self.aimed(LOSSES[self.recipe.loss], logits, clean)
 
     def _on_views(self, images: Tensor) -> Tensor:
         model, params, count = self.surrogate, self.view_params(images), len(images)
         views = sic_views(images, params, mean=model.mean, std=model.std, dtype=model.dtype)
-        if not views.is_cpu:  # where reading the turns would wait for the device
+        if not (views.is_cpu and can_read(params)):  # a GPU would be waited for
             return model.logits(views)
         # A spatial view of no turn is the plain view again, whose logits serve for both.
         sources = torch.arange(3 * count, device="cpu")

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from advfast.training import ranks
 from advfast.training.loop import WholeBatch
-from advfast.transfer.method import GeneratorMethod, Updates, per_row
+from advfast.training.method import Done
+from advfast.transfer.method import GeneratorMethod, per_row
 
 
 def log_cross_entropy(logits: Tensor, classes: int | Tensor) -> Tensor:
@@ -15,7 +16,7 @@ def log_cross_entropy(logits: Tensor, classes: int | Tensor) -> Tensor:
 
 
 class Gap(GeneratorMethod, WholeBatch):
-    def losses(self, batch: Tensor, done: float) -> Updates:
+    def loss(self, batch: Tensor, done: Done) -> Tensor:
         clean = self.faded(batch, done)
         logits = self.in_pieces(lambda x: self.surrogate(self.generated(x)), clean)
-        yield "loss", self.aimed(log_cross_entropy, logits, clean), self.optimizers[0]
+        return self.aimed(log_cross_entropy, logits, clean)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from advfast.models.fused import fused
 from advfast.models.generators import ResNetGenerator, UNet
 from advfast.ops import smooth_project
+from advfast.ops.uploads import per_channel
 from advfast.transfer.recipes import Recipe
 
 # Smoothing shrinks a perturbation, so it is drawn larger than the budget and then projected.
@@ -49,7 +50,7 @@ class Generator(nn.Module):
         assert network
         if self.predicts == "image":
             return smooth_project(self.network.image(network(clean)), clean, eps, sigma=self.sigma)
-        mean, std = clean.new_tensor(_IMAGENET_MEAN_STD)[..., None, None]
+        mean, std = (per_channel(values, clean) for values in _IMAGENET_MEAN_STD)
         delta = network((clean - mean) / std).float().tanh()
         peak = delta.detach().abs().amax((2, 3), keepdim=True).clamp(min=1e-12)
         return smooth_project(clean + eps / peak * delta, clean, eps, sigma=None)

@@ -11,8 +11,9 @@ from advfast.models.classifier import FrozenClassifier
 from advfast.models.ensemble import Surrogate
 from advfast.models.frozen import frozen_copy
 from advfast.ops.precision import autocast
+from advfast.training.method import Done, Updates
 from advfast.transfer.generator import Generator
-from advfast.transfer.method import GeneratorMethod, Updates, cross_entropy, per_row
+from advfast.transfer.method import GeneratorMethod, cross_entropy, per_row
 from advfast.transfer.recipes import Recipe
 
 GENERATOR_UPDATES = 4
@@ -21,6 +22,8 @@ _APART = 0.01  # the relative noise on the second copy: equal copies would stay 
 
 class M3d(GeneratorMethod):
     needs_examples = needs_labels = True
+    # Compiled, the copies would get gradients in the generator's updates too.
+    compiles = ("generated",)
 
     def __init__(
         self, generator: Generator, surrogate: Surrogate, target: int | None, recipe: Recipe
@@ -37,7 +40,10 @@ class M3d(GeneratorMethod):
         # Channels-last is faster, and timm's models allow it. A user's `x.view` may not.
         known = hasattr(first, "pretrained_cfg")
         self.layout = torch.channels_last if known else torch.contiguous_format
-        rivals = SGD(self.copies.parameters(), 1e-4, momentum=0.9, weight_decay=5e-4)
+        rivals = SGD(self.copies.parameters(), 1e-4, momentum=0.9, weight_decay=5e-4, fused=True)
+        # Left to SGD, they would stay uninitialised if fp16 overflowed in the first step.
+        for weight in self.copies.parameters():
+            rivals.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
         self.optimizers = [*self.optimizers, rivals]
 
     def _logits(self, images: Tensor) -> list[Tensor]:
@@ -45,7 +51,7 @@ class M3d(GeneratorMethod):
         with autocast(images.device, self.surrogate.dtype):
             return [model(normalised).float() for model in self.copies]
 
-    def losses(self, batch: tuple[Tensor, Tensor, Tensor], done: float) -> Updates:
+    def losses(self, batch: tuple[Tensor, Tensor, Tensor], done: Done) -> Updates:
         """Means over the three views are tripled, which gives the sum of each view's mean."""
         assert self.target is not None
         clean, examples, labels = batch

@@ -1,6 +1,6 @@
 """What the generative methods share: a generator, its optimiser and its schedule."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,14 +11,15 @@ from torch.optim import AdamW, Optimizer
 from advfast.models.ensemble import Surrogate
 from advfast.ops import sample_views, sic_views
 from advfast.ops.precision import autocast
+from advfast.training.hardware import loss_scaler
 from advfast.training.loop import cosine_decay, faded
+from advfast.training.method import Done, Method
 from advfast.transfer.generator import Generator
 from advfast.transfer.recipes import Recipe
 
 # Without weight decay, tanh saturates early and the pattern stays the first texture that it found.
 _PATTERN = {"lr": 0.25, "betas": (0.0, 0.99), "weight_decay": 0.15, "eps": 1e-12}
 
-Updates = Iterator[tuple[str, Tensor, Optimizer]]
 Loss = Callable[[Tensor, int | Tensor], Tensor]
 
 
@@ -32,7 +33,7 @@ def cross_entropy(logits: Tensor, classes: int | Tensor) -> Tensor:
     return F.cross_entropy(logits.float(), per_row(logits, classes))
 
 
-class GeneratorMethod:
+class GeneratorMethod(Method):
     """A `target` of None is untargeted: away from what the surrogate calls the clean image."""
 
     needs_examples = False  # photos of the target class
@@ -50,15 +51,13 @@ class GeneratorMethod:
         self.optimizers: Sequence[Optimizer] = [
             AdamW(groups, recipe.lr, recipe.betas, weight_decay=0, fused=True)
         ]
+        self.scaler = loss_scaler(next(generator.parameters()).device, surrogate.dtype)
         self.trained = torch.nn.ModuleDict({"generator": generator})
 
     def rate(self, done: float) -> float:
         return cosine_decay(done) if self.recipe.decay else 1.0
 
-    def losses(self, batch: Any, done: float) -> Updates:
-        raise NotImplementedError
-
-    def faded(self, clean: Tensor, done: float) -> Tensor:
+    def faded(self, clean: Tensor, done: Done) -> Tensor:
         return faded(clean, self.recipe.fade, done)
 
     def generated(self, clean: Tensor) -> Tensor:

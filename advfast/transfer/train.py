@@ -14,6 +14,7 @@ from advfast.data.loader import shuffled
 from advfast.data.training import TrainingImages, pick_decoder
 from advfast.errors import InputError
 from advfast.models.ensemble import Classifiers, Surrogate, load_surrogate
+from advfast.ops.uploads import upload
 from advfast.training.hardware import pick_device, pick_dtype
 from advfast.training.identity import folder_fingerprint, probe, probe_images
 from advfast.training.job import CHECKPOINT_SECONDS, Job, Plan, training_job
@@ -76,7 +77,7 @@ def train(
     folder, decoder = whole.sample(max_images, seed), pick_decoder(where, decoder)
 
     with seeded(seed, where):
-        model = load_surrogate(surrogate, where, pick_dtype(where, precision))
+        model = load_surrogate(surrogate, where, pick_dtype(where, precision, scaled=True))
         described = _surrogate_record(model, where)
     index = target_index(target, model.classes)
     photos = None if target_data is None else ImageFolder(target_data)
@@ -114,7 +115,7 @@ def train(
         for (used, pixels), *others in zip(*streams, strict=True):
             batch = [pixels / 255, *(more / 255 for _, more in others)]
             if labels:
-                batch.append(torch.tensor([labels[index] for index in used], device=where))
+                batch.append(upload(torch.tensor([labels[index] for index in used]), where))
             yield tuple(batch) if others else batch[0]
 
     with seeded(seed, where):

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from advfast.training import ranks
 from advfast.training.loop import WholeBatch
-from advfast.transfer.method import GeneratorMethod, Updates
+from advfast.training.method import Done
+from advfast.transfer.method import GeneratorMethod
 
 
 def _two_way_kl(first: Tensor, second: Tensor) -> Tensor:
@@ -27,7 +28,7 @@ class Ttp(GeneratorMethod, WholeBatch):
         logits = self.surrogate(self.generated(self.views(clean))).float()
         return torch.stack(logits.chunk(3), dim=1)
 
-    def losses(self, batch: tuple[Tensor, Tensor], done: float) -> Updates:
+    def loss(self, batch: tuple[Tensor, Tensor], done: Done) -> Tensor:
         clean, examples = batch
         with torch.no_grad():
             real = ranks.joined(self.surrogate(examples).float())
@@ -35,4 +36,4 @@ class Ttp(GeneratorMethod, WholeBatch):
         plain, *others = views = logits.unbind(1)
         terms = [_two_way_kl(view, real) for view in views]
         terms += [_two_way_kl(_cosines(plain, view), _cosines(real, real)) for view in others]
-        yield "loss", torch.stack(terms).sum(), self.optimizers[0]
+        return torch.stack(terms).sum()

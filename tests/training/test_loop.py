@@ -6,9 +6,10 @@ import torch
 from advfast.errors import InputError
 from advfast.training import loop
 from advfast.training.loop import Length, fit
+from advfast.training.method import Method
 
 
-class Line:
+class Line(Method):
     """A loss whose gradient is the batch, so that the weight adds up the learning rates."""
 
     def __init__(self, rate=lambda done: 1.0):

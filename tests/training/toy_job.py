@@ -16,6 +16,7 @@ from advfast.data.loader import shuffled
 from advfast.training import loop
 from advfast.training.job import Plan, training_job
 from advfast.training.loop import Length, cosine_decay, seeded
+from advfast.training.method import Method
 
 SAMPLES, BATCH = 20, 7
 DATA = torch.randn(SAMPLES, 3, 4, 4, generator=torch.Generator().manual_seed(0))
@@ -27,7 +28,7 @@ PROCESSES.set_forkserver_preload(
 )
 
 
-class Gan:
+class Gan(Method):
     """Two optimisers in turn. Unless `plain`, with dropout and batch norm that is read back."""
 
     rate = staticmethod(cosine_decay)

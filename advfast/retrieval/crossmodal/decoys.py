@@ -39,5 +39,6 @@ class Decoys(nn.Module):
         """
         costs = self._costs(labels)
         costs[:, self.chosen] -= 3
-        adversarial = F.one_hot(costs.argmin(1), labels.shape[1]).float() * ~labels
+        classes = torch.arange(labels.shape[1], device=labels.device)
+        adversarial = ((classes == costs.argmin(1, keepdim=True)) & ~labels).float()
         return adversarial, adversarial[:, self.chosen]

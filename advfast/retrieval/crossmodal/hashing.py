@@ -1,8 +1,9 @@
 """DCMH and CMHH, the hashing models that the attacks aim at."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from advfast.data.training import TrainingImages, pick_decoder
 from advfast.errors import InputError
 from advfast.models.classifier import Classifier, FrozenClassifier, load_timm
 from advfast.ops.precision import autocast
+from advfast.ops.uploads import upload
 from advfast.retrieval.crossmodal import losses
 from advfast.retrieval.crossmodal.fingerprint import images_fingerprint
 from advfast.retrieval.crossmodal.inputs import chunks
@@ -27,6 +29,7 @@ from advfast.training.hardware import pick_device, pick_dtype
 from advfast.training.identity import probe, probe_images
 from advfast.training.job import CHECKPOINT_SECONDS, Plan, training_job
 from advfast.training.loop import Length, WholeBatch, cosine_decay, seeded
+from advfast.training.method import Done, Method
 from advfast.training.progress import progress as show
 from advfast.training.run import check_unused, open_run
 
@@ -100,12 +103,12 @@ class HashingModel:
         return data
 
 
-class _Training(WholeBatch):
+class _Training(Method, WholeBatch):
     def __init__(
         self, network: nn.ModuleDict, method: str, fine_tune: bool, dtype: torch.dtype
     ) -> None:
         backbone, self.head = network["image"].children()
-        self.text, self.loss, self.dtype = network["text"], LOSSES[method], dtype
+        self.text, self.criterion, self.dtype = network["text"], LOSSES[method], dtype
         # Batch norm keeps its pretrained statistics, which small batches would only blur.
         self.backbone = backbone.eval() if fine_tune else nn.Identity()
         groups: list[dict[str, Any]] = [
@@ -116,9 +119,7 @@ class _Training(WholeBatch):
 
     rate = staticmethod(cosine_decay)
 
-    def losses(
-        self, batch: Sequence[Tensor], done: float
-    ) -> Iterator[tuple[str, Tensor, Optimizer]]:
+    def loss(self, batch: Sequence[Tensor], done: Done) -> Tensor:
         images, texts, labels = batch
         with autocast(images.device, self.dtype):
             features = self.in_pieces(self.backbone, images)
@@ -126,7 +127,7 @@ class _Training(WholeBatch):
             ranks.joined, (self.head(features.float()), self.text(texts), labels)
         )
         similar = losses.share_a_label(labels, labels)
-        yield "loss", self.loss(image, text, similar), self.optimizers[0]
+        return self.criterion(image, text, similar)
 
 
 @torch.no_grad()
@@ -245,14 +246,17 @@ def train(
             head.standardise(examples)
         with training_job(out, KIND, settings, plan) as job:
             order = job.remaining(shuffled(len(texts), batch_size, seed))
-            inputs = (
-                ((rows, extract.normalise(pixels / 255)) for rows, pixels in images.batches(order))
-                if images and fine_tune
-                else ((rows, features[rows]) for rows in order)
-            )
+
+            def batch(used: list[int], pixels: Tensor | None = None) -> tuple[Tensor, ...]:
+                rows = upload(torch.tensor(used), where)
+                x = features[rows] if pixels is None else extract.normalise(pixels / 255)
+                return x, texts[rows], labels[rows]
+
             job.train(
                 training,
-                ((x, texts[rows], labels[rows]) for rows, x in inputs),
+                starmap(batch, images.batches(order))
+                if images and fine_tune
+                else map(batch, order),
                 samples=len(texts),
                 result=network,
                 changing=[*heads, training.backbone],

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from advfast.data.loader import in_order, load_batches
 from advfast.data.pairs import Pairs
+from advfast.ops.uploads import upload
 
 MODALITIES = ("image", "text")
 OTHER = {"image": "text", "text": "image"}
@@ -30,6 +31,8 @@ def load(
 ) -> Iterator[Tensor]:
     """An fp32 batch for each list of rows: vectors, or images in [0, 1] at `size`."""
     if (array := vectors(pairs, modality)) is not None:
-        return (torch.from_numpy(array[rows]).to(device).float() for rows in batches)
+        return (upload(torch.from_numpy(array[rows]), device).float() for rows in batches)
     assert pairs.read_image
-    return (pixels.to(device) / 255 for pixels in load_batches(pairs.read_image, batches, size))
+    return (
+        upload(pixels, device) / 255 for pixels in load_batches(pairs.read_image, batches, size)
+    )

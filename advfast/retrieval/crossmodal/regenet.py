@@ -1,6 +1,6 @@
 """ReGeNet: generators that turn a query into an adversarial one in a single forward pass."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import starmap
@@ -31,6 +31,7 @@ from advfast.training.hardware import pick_device, pick_dtype
 from advfast.training.identity import probe
 from advfast.training.job import Plan, training_job
 from advfast.training.loop import WholeBatch, cosine_decay, faded, seeded
+from advfast.training.method import Done, Method, Updates
 from advfast.training.run import open_run
 
 KIND = "regenet"
@@ -101,8 +102,10 @@ def _channels_last(module: nn.Module) -> None:
             layer.to(memory_format=torch.channels_last)
 
 
-class Training(WholeBatch):
+class Training(Method, WholeBatch):
     """Eq. 5 to 8 of the paper, in the reading that docs/departures.md gives."""
+
+    compiles = ("_generator_loss",)
 
     def __init__(self, target: Target, budgets: dict[str, Budget], settings: Settings) -> None:
         self.target, self.budgets, self.settings = target, budgets, settings
@@ -138,9 +141,7 @@ class Training(WholeBatch):
 
     rate = staticmethod(cosine_decay)
 
-    def losses(
-        self, batch: tuple[dict[str, Tensor], Tensor], done: float
-    ) -> Iterator[tuple[str, Tensor, Optimizer]]:
+    def losses(self, batch: tuple[dict[str, Tensor], Tensor], done: Done) -> Updates:
         clean, labels = batch
         clean = {m: _augmented(x, done) if x.dim() == 4 else x for m, x in clean.items()}
         if "text" in clean and self.bag_of_words:
@@ -160,6 +161,18 @@ class Training(WholeBatch):
         ]
         yield "discriminator loss", torch.stack(terms).sum() / 2, self.optimizers[1]
 
+        loss = self._generator_loss(clean, fakes, features, labels, decoy, guide)
+        yield "generator loss", loss, self.optimizers[0]
+
+    def _generator_loss(
+        self,
+        clean: dict[str, Tensor],
+        fakes: dict[str, Tensor],
+        features: list[Tensor],
+        labels: Tensor,
+        decoy: Tensor,
+        guide: Tensor,
+    ) -> Tensor:
         graph = None
         if self.gcn:  # it links the samples of all ranks
             nodes = self.gcn(ranks.joined(torch.cat(features, 1)), ranks.joined(guide))
@@ -175,7 +188,7 @@ class Training(WholeBatch):
                 + self.settings.gamma * reconstruction
                 + self.settings.phi * self._judged(m, fake, decoy, 0)
             )
-        yield "generator loss", torch.stack(terms).sum(), self.optimizers[0]
+        return torch.stack(terms).sum()
 
     def _judged(self, modality: str, x: Tensor, labels: Tensor, fake: int) -> Tensor:
         with _autocast_images(x, self.target.dtype):
@@ -200,7 +213,7 @@ class Training(WholeBatch):
         return loss.mean()
 
 
-def _augmented(images: Tensor, done: float) -> Tensor:
+def _augmented(images: Tensor, done: Done) -> Tensor:
     """Random crops, flips and colours. A pattern would otherwise memorise its class's images."""
     params = sample_views(len(images), crop=_CROP, device=images.device)
     return faded(sic_views(images, params).chunk(3)[1], _FADE, done)

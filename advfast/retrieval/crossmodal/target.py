@@ -11,6 +11,7 @@ from advfast.data.pairs import Pairs
 from advfast.errors import InputError
 from advfast.models.classifier import Classifier, FrozenClassifier
 from advfast.models.frozen import frozen_copy
+from advfast.ops.uploads import upload
 from advfast.retrieval.crossmodal.inputs import MODALITIES, OTHER, Rows, chunks, load, vectors
 from advfast.retrieval.index import HammingIndex
 from advfast.training.hardware import pick_device, pick_dtype
@@ -88,9 +89,7 @@ class Target:
         for m in MODALITIES:
             outputs = encode(self.exact[m], pairs, m, rows, self.size, self.device, progress)
             database, train = (outputs[rows.searchsorted(r)] for r in (pairs.database, pairs.train))
-            self.index[m] = HammingIndex(
-                database.cpu().numpy(), labels=pairs.labels[pairs.database]
-            )
+            self.index[m] = HammingIndex(database, labels=pairs.labels[pairs.database])
             self.train_codes[m] = torch.where(train > 0, 1.0, -1.0)
             self._scale[m] = train.square().mean().sqrt().clamp(min=1e-12)
         self.train_labels = self.labels(pairs.train)
@@ -126,7 +125,7 @@ class Target:
         return load(self.pairs, modality, batches, self.size, self.device)
 
     def labels(self, rows: Rows) -> Tensor:
-        return torch.from_numpy(self.pairs.labels[rows]).to(self.device)
+        return upload(torch.from_numpy(self.pairs.labels[rows]), self.device)
 
     def relaxed(self, modality: str, x: Tensor, softness: float = 1.0) -> Tensor:
         """Differentiable codes in (-1, 1). Scaling keeps tanh from saturating for any encoder."""
@@ -134,8 +133,8 @@ class Target:
 
     def nearest(self, modality: str, codes: Tensor, k: int) -> np.ndarray:
         """The rows of the pairs that queries of `modality` retrieve from the other one."""
-        _, ids = self.index[OTHER[modality]].search((codes > 0).cpu().numpy(), k)
-        return self.pairs.database[ids]
+        _, ids = self.index[OTHER[modality]].search(codes > 0, k)
+        return self.pairs.database[ids.cpu().numpy()]
 
     @torch.no_grad()
     def infer_labels(self, modality: str, x: Tensor) -> Tensor:
@@ -146,9 +145,7 @@ class Target:
     def score(self, modality: str, codes: Tensor, rows: Rows) -> float:
         """Tie-averaged MAP of queries of `modality` against the other one."""
         return self.index[OTHER[modality]].mean_average_precision(
-            codes.cpu().numpy(),
-            self.pairs.labels[rows],
-            ties="average",
+            codes, self.pairs.labels[rows], ties="average"
         )
 
 
