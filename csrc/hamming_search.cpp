@@ -2,6 +2,8 @@
 #include <algorithm>
 #include <bit>
 #include <memory>
+#include <numeric>
+#include <utility>
 #include <vector>
 
 #include "hamming.h"
@@ -30,6 +32,12 @@ struct Found {
       end += std::popcount(lanes);
     }
 #else
+    if (mask == (uint64_t{1} << kStep) - 1) {  // as in every step of a whole ranking
+      std::iota(ids + end, ids + end + kStep, int32_t(first));
+      std::memcpy(distances + end, step, sizeof step);
+      size += kStep;
+      return;
+    }
     int32_t lanes[kStep];
     for (int v = 0; v < kStepVecs; ++v) std::memcpy(lanes + v * kLanes, &step[v], sizeof(Vec));
     for (; mask; mask &= mask - 1, ++end) {
@@ -55,6 +63,17 @@ class Ranking {
         [&, ids = ids_, size = size](int64_t item, uint32_t, Cursor cursor) {
           if (cursor.rank() <= size) ids[cursor.rank() - 1] = found.ids[item];
         });
+  }
+
+  // For a ranking of the whole tile. Each distance's run fills from both of its ends, so that
+  // fewer items wait for the one before them to move a shared counter.
+  void place(const Tile& tile, int32_t* starts, int32_t* ends) const {
+    int64_t *ids = ids_, front = 0;
+    for (int64_t back = size - 1; front < back; ++front, --back) {
+      ids[starts[tile.key(front)]++] = front;
+      ids[--ends[tile.key(back)]] = back;
+    }
+    if (size % 2) ids[starts[tile.key(front)]] = front;
   }
 
   // The distances are runs, so they follow from the cursors before any item is placed.
@@ -209,6 +228,29 @@ void nearest_many(const Pairs& pairs, const Rankings& out, int64_t threads) {
   });
 }
 
+// Whole rankings of a database that is one tile, whose keys serve both passes.
+void rank_one_tile(const Pairs& pairs, const Rankings& out, int64_t threads) {
+  const int64_t cost = pairs.size * (pairs.words + 16);
+  split_queries(pairs, pairs.size, cost, threads, [&](int64_t from, int64_t to, int64_t) {
+    std::vector<int32_t> counts(2 * (pairs.bits + 1)), starts(counts), ends(counts);  // by key
+    std::vector<Cursor> cursors(pairs.bits + 1);
+    for (int64_t query = from; query < to; ++query) {
+      const Tile tile(pairs, query, 0, pairs.size);
+      tile.count(counts.data());
+      Cursor cursor{0};
+      for (int distance = 0; distance <= pairs.bits; ++distance) {
+        cursors[distance] = cursor;
+        starts[2 * distance] = cursor.rank();
+        cursor.advance(std::exchange(counts[2 * distance], 0), 0);
+        ends[2 * distance] = cursor.rank();
+      }
+      const Ranking ranking(out, query);
+      ranking.fill_distances(cursors.data(), pairs.bits);
+      ranking.place(tile, starts.data(), ends.data());
+    }
+  });
+}
+
 // Calls body(part, query, begin, end) for every query on every tile.
 template <class Body>
 void for_each_pair(const Pairs& pairs, int64_t threads, const Body& body) {
@@ -250,12 +292,17 @@ void count_within<kLevel>(const Pairs& pairs, int radius, int64_t* out, int64_t 
 template <>
 void nearest<kLevel>(const Pairs& pairs, int radius, const Rankings& out, int64_t threads) {
   int64_t largest_k = 0;
-  for (int64_t query = 0; query < pairs.query_count; ++query)
+  bool whole = true;
+  for (int64_t query = 0; query < pairs.query_count; ++query) {
     largest_k = std::max(largest_k, Ranking(out, query).size);
+    whole &= Ranking(out, query).size == pairs.size;
+  }
   if (largest_k == 0) return;
   // Candidates take 25 bytes per k on each thread, and pay only while most items are skipped.
   if (largest_k <= std::min((int64_t{1} << 21) / std::max<int64_t>(threads, 8), pairs.size / 8))
     nearest_few(pairs, radius, largest_k, out, threads);
+  else if (whole && pairs.size <= key_tile_size(pairs))
+    rank_one_tile(pairs, out, threads);
   else
     nearest_many(pairs, out, threads);
 }

@@ -33,6 +33,8 @@ class Tile {
       fill<false>(pairs, query, begin, end, pairs.label_words);
   }
 
+  uint32_t key(int64_t item) const { return static_cast<uint16_t>(keys_[item]); }
+
   // Adds to counts[key].
   void count(int32_t* counts) const {
     const int distances = farthest_ - nearest_ + 1;
@@ -86,8 +88,6 @@ class Tile {
   }
 
  private:
-  uint32_t key(int64_t item) const { return static_cast<uint16_t>(keys_[item]); }
-
   template <bool kClassIds, class Words>
   __attribute__((flatten, noinline)) void fill(const Pairs& pairs, int64_t query, int64_t begin,
                                                int64_t end, Words words) {

@@ -56,6 +56,14 @@ def test_search_across_tiles_and_threads(use_simd, use_threads, level, bits, que
     check_search(np.asarray, *codes, [1, 7, size // 8, size // 2, size + 1], bits // 3)
 
 
+@pytest.mark.parametrize("level", native.LEVELS)
+@pytest.mark.parametrize(("bits", "size"), [(48, 1), (64, 1001), (8, 8192), (8, 8193), (4096, 512)])
+def test_whole_rankings_of_a_small_database(use_simd, use_threads, level, bits, size):
+    use_simd(level)
+    use_threads(2)
+    check_search(np.asarray, *oracle.problem(size, 20, size, bits)[:2], [size], bits)
+
+
 def test_long_codes_at_the_greatest_distance(put):
     bits = 4096 if isinstance(put(np.ones(1)), np.ndarray) else 256  # the interpreter is slow
     database = np.ones((70, bits), np.int8)
