@@ -75,8 +75,9 @@ def build_module(name: str, units: list[Unit], link: str) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "build.ninja").open("w") as file:
         writer = ninja.Writer(file, width=10_000)
-        writer.rule("compile", "$run -MD -MF $out.d -c $in -o $out", depfile="$out.d", deps="gcc")
-        writer.rule("link", f"{link} $in -o $out")
+        recipe = "$run -MD -MF $out.d -c $in -o $out"
+        writer.rule("compile", recipe, description="$out", depfile="$out.d", deps="gcc")
+        writer.rule("link", f"{link} $in -o $out", description="$out")
         for output, source, command in units:
             writer.build(output, "compile", str(source), variables={"run": command})
         writer.build("module.so", "link", [output for output, _, _ in units])

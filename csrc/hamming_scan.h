@@ -14,21 +14,14 @@
 
 #include "hamming.h"
 #include "hamming_walk.h"
+#include "lanes.h"
 #include "parallel.h"
-
-// A visitor's state stays in registers only if the loop that calls it is inlined.
-#define ADVFAST_INLINE inline __attribute__((always_inline))
 
 namespace advfast::hamming {
 namespace {  // each SIMD level needs its own copy
 
 #if defined(__AVX512VPOPCNTDQ__)
 #define ADVFAST_HAMMING_AVX512
-constexpr int kLanes = 16;
-#elif defined(__AVX2__)
-constexpr int kLanes = 8;
-#else
-constexpr int kLanes = 4;
 #endif
 
 using Vec = int32_t __attribute__((vector_size(4 * kLanes)));

@@ -14,7 +14,6 @@
 #include "tensor.h"
 
 #define ADVFAST_UNROLL _Pragma("GCC unroll 16")
-#define ADVFAST_INLINE inline __attribute__((always_inline))
 
 namespace advfast {
 namespace {
