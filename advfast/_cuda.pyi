@@ -1,0 +1,3 @@
+from advfast._C import hamming_walk as hamming_walk
+
+def usable() -> bool: ...
