@@ -1,4 +1,4 @@
-"""JSON files that carry a format version."""
+"""JSON that carries a format version."""
 
 import json
 from collections.abc import Callable
@@ -10,12 +10,23 @@ from advfast.errors import InputError
 T = TypeVar("T")
 
 
-def read_versioned(path: Path, known: int, parse: Callable[[dict[str, Any]], T]) -> T:
-    """parse(the file's content). A damaged file or another version is refused by name."""
+class NewerFormat(InputError):
+    """The file may be sound, so it must be left as it is."""
+
+
+def read_versioned(
+    path: Path,
+    known: int,
+    parse: Callable[[dict[str, Any]], T],
+    *,
+    key: str = "format_version",
+    read: Callable[[Path], bytes] = Path.read_bytes,
+) -> T:
+    """parse(the JSON that `read` finds). A damaged file or another version is refused by name."""
     try:
-        stored = json.loads(path.read_bytes())
-        if (version := stored["format_version"]) == known:
+        stored = json.loads(read(path))
+        if (version := stored[key]) == known:
             return parse(stored)
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged: {repr(error)[:200]}") from None
-    raise InputError(f"{path} has format version {version}: it needs a newer advfast")
+    raise NewerFormat(f"{path} has format version {version}: it needs a newer advfast")

@@ -1,6 +1,5 @@
 """MATLAB files: v5 through SciPy, and v7.3 lazily through h5py. Axes are always MATLAB's."""
 
-import math
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ import numpy as np
 import scipy.io
 import scipy.sparse
 
+from advfast.data.limits import check_size
 from advfast.errors import InputError
 
 MAX_ELEMENTS = 4_000_000_000
@@ -27,11 +27,6 @@ _DAMAGE = (
     TypeError,
     ValueError,
 )
-
-
-def _check_size(name: str, shape: tuple[int, ...]) -> None:
-    if math.prod(shape) > MAX_ELEMENTS:
-        raise InputError(f"{name} has shape {shape}, over the limit of {MAX_ELEMENTS:,} elements")
 
 
 class LazyArray:
@@ -55,7 +50,7 @@ class LazyArray:
         return self._dataset[index[::-1]].T
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        _check_size(self._dataset.name.lstrip("/"), self.shape)
+        check_size(self._dataset.name.lstrip("/"), self.shape, MAX_ELEMENTS)
         return np.asarray(self[()], dtype)
 
 
@@ -99,13 +94,13 @@ class MatFile:
             value = self._read_v5(name) if self._hdf5 is None else self._read_v73(self._hdf5[name])
             if not scipy.sparse.issparse(value):
                 return value
-            _check_size(name, value.shape)
+            check_size(name, value.shape, MAX_ELEMENTS)
             value = value.tocsc()
             value.check_format()  # toarray trusts the indices
             return value.toarray()
 
     def _read_v5(self, name: str) -> Any:
-        _check_size(name, self._shapes[name])
+        check_size(name, self._shapes[name], MAX_ELEMENTS)
         return scipy.io.loadmat(self.path, appendmat=False, variable_names=[name])[name]
 
     def _read_v73(self, node: Any) -> Any:

@@ -1,9 +1,12 @@
-"""What goes wrong in reading NumPy's files."""
+"""NumPy's files, and what goes wrong in reading them."""
 
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
 
 from advfast.errors import InputError
 
@@ -18,3 +21,9 @@ def numpy_errors(where: object) -> Iterator[None]:
         raise InputError(
             f"{where} is damaged, or holds Python objects and not plain numbers or strings: {error}"
         ) from None
+
+
+def read_npy(path: Path) -> np.ndarray:
+    """Mapped, so that only what is used is read."""
+    with numpy_errors(path):
+        return np.lib.format.open_memmap(path, "r")

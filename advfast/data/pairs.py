@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from advfast.data.images import ImageFiles
+from advfast.data.limits import refuse_pickle
 from advfast.data.pairs_arrays import read_matrix
 from advfast.data.pairs_csv import read_csv
 from advfast.data.pairs_images import image_files, images_from_array
@@ -129,8 +130,7 @@ def _read(path: Path) -> Source:
         raise InputError(f"there is no file or folder {path}")
     if path.is_dir():
         return _read_folder(path)
-    if path.suffix.lower() in (".pkl", ".pickle", ".pt", ".pth"):
-        raise InputError(f"{path} is a pickle, which could run code: save it with np.savez")
+    refuse_pickle(path)
     return _read_archives(path, [path]) if path.suffix.lower() in _ARCHIVES else read_csv(path)
 
 

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from advfast.data.images import ImageFiles
+from advfast.data.limits import check_size
 from advfast.data.mat import MatFile
-from advfast.data.npy import numpy_errors
-from advfast.data.pairs_arrays import check_size, read_matrix
+from advfast.data.npy import numpy_errors, read_npy
+from advfast.data.pairs_arrays import read_matrix
 from advfast.data.pairs_images import Pixels, image_files, images_from_array, is_file
 from advfast.data.pairs_labels import labels_from_array, labels_from_text
 from advfast.data.pairs_source import Source, blame_row, read_lines
@@ -91,15 +92,10 @@ def _variables(path: Path) -> list[_Variable]:
     if suffix == ".txt":
         return [_Variable(path, path.stem, lambda: np.array(read_lines(path), object))]
     if suffix == ".npy":
-        return [_Variable(path, path.stem, partial(_read_npy, path))]
+        return [_Variable(path, path.stem, partial(read_npy, path))]
     with numpy_errors(path), zipfile.ZipFile(path) as archive:
         members = [Path(name) for name in archive.namelist() if name.endswith(".npy")]
     return [_Variable(path, member.stem, partial(_read_npz, path, member)) for member in members]
-
-
-def _read_npy(path: Path) -> np.ndarray:
-    with numpy_errors(path):
-        return np.lib.format.open_memmap(path, "r")
 
 
 def _read_npz(path: Path, member: Path) -> np.ndarray:

@@ -6,15 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from advfast.data.limits import check_size
 from advfast.errors import InputError
 
-MAX_ELEMENTS = 2_000_000_000
 _BLOCK = 1 << 23  # elements
-
-
-def check_size(name: str, shape: tuple[int, ...]) -> None:
-    if math.prod(shape) > MAX_ELEMENTS:
-        raise InputError(f"{name} has shape {shape}, over the limit of {MAX_ELEMENTS:,} elements")
 
 
 def check_numbers(array: Any, name: str) -> None:

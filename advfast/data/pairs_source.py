@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from advfast.data.images import ImageFiles
+from advfast.data.limits import check_text_file
 from advfast.data.pairs_images import Pixels
 from advfast.data.pairs_labels import Labels
 from advfast.data.pairs_split import Blame, Split
 from advfast.data.pairs_words import Tokenise, words_in
-from advfast.data.table import MAX_BYTES
 from advfast.errors import InputError
 
 
@@ -30,9 +30,6 @@ def blame_row(name: str) -> Blame:
 
 
 def read_lines(path: Path) -> list[str]:
-    if not path.is_file():
-        raise InputError(f"there is no file {path}")
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path} is over the {MAX_BYTES:,} bytes allowed for text")
+    check_text_file(path)
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         return list(file)  # splitlines would also cut a caption at a Unicode separator

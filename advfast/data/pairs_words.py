@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from advfast.data.pairs_arrays import check_size
+from advfast.data.limits import check_size
 from advfast.errors import InputError
 
 MAX_WORDS = 2_000

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from advfast.data.npy import numpy_errors
+from advfast.data.limits import refuse_pickle
+from advfast.data.npy import numpy_errors, read_npy
 from advfast.data.text_matrix import read_text_matrix
 from advfast.errors import InputError
 
@@ -70,10 +71,8 @@ def _open_archive(path: Path) -> Iterator[tuple[Any, list[str]]]:
 def _read_array(path: Path, bit_strings: bool) -> np.ndarray:
     suffix = path.suffix.lower()
     if suffix == ".npy":
-        with numpy_errors(path):
-            return np.lib.format.open_memmap(path, "r")
-    if suffix in (".pt", ".pth", ".pkl", ".pickle"):
-        raise InputError(f"{path} is a pickle, which could run code; save the array with np.save")
+        return read_npy(path)
+    refuse_pickle(path)
     if suffix not in (".mat", ".npz"):
         return read_text_matrix(path, bit_strings=bit_strings)
     with _open_archive(path) as (archive, names):

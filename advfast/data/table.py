@@ -10,9 +10,9 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
+from advfast.data.limits import check_text_file
 from advfast.errors import InputError
 
-MAX_BYTES = 1 << 30
 _HEADER_WITHIN = 50  # rows
 
 
@@ -36,10 +36,7 @@ def plain_name(text: str) -> str:
 
 
 def read_text(path: Path) -> str:
-    if not path.exists():
-        raise InputError(f"there is no file {path}")
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path} is larger than {MAX_BYTES >> 20} MiB")
+    check_text_file(path)
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:

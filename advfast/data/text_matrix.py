@@ -6,9 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from advfast.data.limits import check_text_file
 from advfast.errors import InputError
-
-MAX_BYTES = 1_000_000_000
 
 _SPELLINGS = {"−": "-", "true": "1", "false": "0", '"': ""}
 _PADDING = " \t\r,;|"
@@ -21,10 +20,7 @@ def read_text_matrix(path: Path, *, bit_strings: bool = False) -> np.ndarray:
     Titles, headers, empty rows, comments and a column of row numbers are left out.
     With `bit_strings`, a row such as `0110` is four numbers.
     """
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(
-            f"{path} is over the {MAX_BYTES:,} bytes allowed for text; save it as .npy"
-        )
+    check_text_file(path, "; save it as .npy")
     try:
         text = path.read_text(encoding="utf-8-sig").lower()
     except UnicodeDecodeError:

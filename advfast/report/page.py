@@ -15,6 +15,7 @@ from advfast.report.retrieval import task_tables
 from advfast.report.tables import Table
 from advfast.report.training import Log, cost_table, loss_plots
 from advfast.report.transfer import grouped, method_name, transfer_tables
+from advfast.retrieval.crossmodal.attack_folder import QUERIES, RESULTS
 from advfast.retrieval.crossmodal.results import AttackResult
 from advfast.training.run import METRICS, SETTINGS
 from advfast.transfer.store import FOLDER, read_evaluations
@@ -42,7 +43,7 @@ def report(
     names = _short_names([path.parent for path in found if path.parent.name != FOLDER])
     logs = [Log.read(path.parent, names[path.parent]) for path in found if path.name == METRICS]
     logs = [log for log in logs if log.rows]
-    attacks = [path for path in found if path.name == "results.json"]
+    attacks = [path for path in found if path.name == RESULTS]
 
     summaries = summarise(evaluations)
     transfer = list(transfer_tables(summaries))
@@ -78,7 +79,7 @@ def _stored(root: Path) -> Iterator[Path]:
         return
     paths = []
     for folder, below, names in os.walk(root):
-        below[:] = sorted(name for name in below if name != "queries" and not name.startswith("."))
+        below[:] = sorted(name for name in below if name != QUERIES and not name.startswith("."))
         here = Path(folder)
         if here.name == FOLDER:  # oldest first, since a later result replaces an earlier one
             paths += sorted(here.glob("[!.]*.json"), key=lambda path: path.stat().st_mtime_ns)
@@ -89,8 +90,8 @@ def _stored(root: Path) -> Iterator[Path]:
             and not (here != root and (here.parent / SETTINGS).exists())
         ):
             paths.append(here / METRICS)
-        if "results.json" in names:
-            paths.append(here / "results.json")
+        if RESULTS in names:
+            paths.append(here / RESULTS)
     if not paths:
         raise InputError(f"there is no run, study or evaluation in {root}")
     yield from paths

@@ -90,16 +90,10 @@ _NAMING = ("surrogate", "method", "training", "targets")
 
 
 def _naming(summary: Summary) -> list[Cell]:
-    targets = " ".join(
-        map(str, sorted(filter(lambda t: t is not None, summary.targets), key=_order))
-    )
+    targets = " ".join(map(str, sorted(t for t in summary.targets if t is not None)))
     seeds = f" × {len(summary.seeds)} seeds" if len(summary.seeds) > 1 else ""
     setting = summary.setting
     return [setting.surrogate, method_name(summary), training(setting), (targets or "none") + seeds]
-
-
-def _order(target: int | None) -> int:
-    return target or 0
 
 
 def _percent(mean: Mean | None, white_box: bool = False, heat: bool = True) -> Number | None:

@@ -1,6 +1,5 @@
 """A retrieval study: each attack on each hashing model on each data set."""
 
-import sys
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,9 @@ import torch
 
 from advfast.data.pairs import load_pairs
 from advfast.retrieval import crossmodal
+from advfast.retrieval.crossmodal.attack_folder import RESULTS
 from advfast.study.config import RetrievalStudy, located, slug
+from advfast.training.progress import announce
 from advfast.training.run import WEIGHTS
 from advfast.transfer.store import digest
 
@@ -37,9 +38,8 @@ def run_retrieval(
             key = digest([digest(model / WEIGHTS), attack.model_dump()])
             run = out / "runs" / f"{stem}-{slug(name)}-{key[:10]}"
             required: dict[str, Any] = {"methods": attack.methods}
-            if progress:
-                print(run.name, file=sys.stderr)
-            if not (run / "results.json").exists():
+            announce(run.name, progress)
+            if not (run / RESULTS).exists():
                 crossmodal.attack(
                     model=model, data=root / data.path, out=run, seed=seed, device=device,
                     progress=progress, **attack.given() | required,

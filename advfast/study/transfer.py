@@ -1,6 +1,5 @@
 """A transfer study. Each run and result is named by a digest of all that decides it."""
 
-import sys
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import cache, lru_cache
@@ -19,6 +18,7 @@ from advfast.study.config import Method, TransferStudy, located, slug
 from advfast.training.hardware import pick_dtype
 from advfast.training.identity import folder_fingerprint
 from advfast.training.loop import Length
+from advfast.training.progress import announce
 from advfast.training.run import WEIGHTS
 from advfast.transfer import Attack, iterative, train
 from advfast.transfer.adversary import Adversary, target_index
@@ -178,7 +178,6 @@ def run_transfer(
     parts: list[Path] = []
     cells = list(study.cells())
     for number, cell in enumerate(cells, 1):
-        if progress:
-            print(f"[{number}/{len(cells)}] {cell.name}", file=sys.stderr)
+        announce(f"[{number}/{len(cells)}] {cell.name}", progress)
         parts += study.run(cell, out)
     return parts

@@ -13,11 +13,11 @@ from safetensors.torch import load, save
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from advfast.errors import InputError
 from advfast.training import ranks
 from advfast.training.loop import seed_torch
 from advfast.training.method import parameters_of
 from advfast.training.tensor_files import plain_copies, read_tensors, serialise
+from advfast.versioned import read_versioned
 
 _VERSION = 1
 
@@ -35,14 +35,11 @@ class Checkpoint:
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
         tensors = read_tensors(path, needs_checksum=True)
-        try:
-            facts = json.loads(tensors.pop("facts").numpy().tobytes())
-            version = facts["version"]
-        except (KeyError, TypeError, ValueError) as error:
-            raise InputError(f"{path} is damaged: {error!r}") from None
-        if version != _VERSION:
-            raise InputError(f"{path} has format version {version}: it needs a newer advfast")
-        return cls(facts, tensors)
+
+        def stored(_: Path) -> bytes:
+            return tensors.pop("facts").numpy().tobytes()
+
+        return cls(read_versioned(path, _VERSION, dict, key="version", read=stored), tensors)
 
 
 class State:

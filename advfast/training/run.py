@@ -12,17 +12,15 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from advfast.errors import InputError
+from advfast.training.disk import sync, write_whole, writing
 from advfast.training.identity import differences
 from advfast.training.tensor_files import read_tensors, serialise
+from advfast.versioned import NewerFormat, read_versioned
 
 FORMAT_VERSION = 1
 SETTINGS, METRICS, WEIGHTS = "settings.json", "metrics.jsonl", "weights.safetensors"
 CHECKPOINT, SKIPPED = "checkpoint.safetensors", "skipped.txt"
 _LOCK, _PARTIAL, _PARTIAL_FOLDER = ".advfast.lock", ".advfast.partial", ".advfast.snapshot"
-
-
-class _NewerFormat(InputError):
-    pass
 
 
 def check_unused(folder: Path, *, may_be_finished: bool = False) -> None:
@@ -50,28 +48,11 @@ def _holds_work(folder: Path) -> bool:
 def _is_run(folder: Path) -> bool:
     try:
         read_settings(folder)
-    except _NewerFormat:
+    except NewerFormat:
         raise
     except InputError:
         return False
     return True
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    """A full disk's error names no file."""
-    try:
-        yield
-    except OSError as error:
-        raise OSError(error.errno, f"cannot write {path}: {error.strerror}") from error
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 class RunWriter:
@@ -79,13 +60,13 @@ class RunWriter:
         self.folder = folder
 
     def log(self, metrics: Mapping[str, float]) -> None:
-        with _writing(self.folder / METRICS), (self.folder / METRICS).open("a") as file:
+        with writing(self.folder / METRICS), (self.folder / METRICS).open("a") as file:
             print(json.dumps(metrics), file=file)
 
     def settle_metrics(self) -> int:
         """Put the metrics on the disk, and return their length for `cut_metrics`."""
-        with _writing(self.folder / METRICS):
-            _sync(self.folder / METRICS)
+        with writing(self.folder / METRICS):
+            sync(self.folder / METRICS)
         return (self.folder / METRICS).stat().st_size
 
     def cut_metrics(self, length: int) -> None:
@@ -96,15 +77,7 @@ class RunWriter:
 
     def write(self, name: str, content: bytes) -> None:
         """The file appears whole or not at all."""
-        partial = self.folder / _PARTIAL
-        try:
-            with _writing(self.folder / name):
-                partial.write_bytes(content)
-                _sync(partial)
-                partial.replace(self.folder / name)
-                _sync(self.folder)
-        finally:
-            partial.unlink(missing_ok=True)
+        write_whole(self.folder / name, content, _PARTIAL)
 
     def write_settings(self, settings: Mapping[str, Any]) -> None:
         self.write(SETTINGS, json.dumps(settings, indent=2).encode())
@@ -176,14 +149,7 @@ def new_run(
 def read_settings(folder: Path) -> dict[str, Any]:
     if not (folder / SETTINGS).is_file():
         raise InputError(f"there is no run in {folder}: {SETTINGS} is missing")
-    try:
-        settings = json.loads((folder / SETTINGS).read_bytes())
-        version = settings["format_version"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{folder / SETTINGS} is damaged: {error!r}") from None
-    if version != FORMAT_VERSION:
-        raise _NewerFormat(f"{folder} has format version {version}: it needs a newer advfast")
-    return settings
+    return read_versioned(folder / SETTINGS, FORMAT_VERSION, dict)
 
 
 @contextmanager

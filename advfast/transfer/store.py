@@ -2,13 +2,12 @@
 
 import hashlib
 import json
-import tempfile
+import uuid
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from pydantic import TypeAdapter
-
+from advfast.training.disk import write_whole
 from advfast.transfer.results import Evaluation
 from advfast.versioned import read_versioned
 
@@ -26,9 +25,7 @@ def write_evaluations(path: Path, results: Sequence[Evaluation]) -> None:
     """The file appears whole or not at all."""
     stored = {"format_version": FORMAT_VERSION, "evaluations": list(map(asdict, results))}
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as scratch:
-        (partial := Path(scratch, "partial")).write_text(json.dumps(stored))
-        partial.replace(path)
+    write_whole(path, json.dumps(stored).encode(), f".{uuid.uuid4()}")  # no lock keeps others out
 
 
 def store(folder: Path, result: Evaluation) -> None:
@@ -42,5 +39,7 @@ def store(folder: Path, result: Evaluation) -> None:
 
 
 def read_evaluations(path: Path) -> list[Evaluation]:
+    from pydantic import TypeAdapter  # only reports need it
+
     validate = TypeAdapter(list[Evaluation]).validate_python
     return read_versioned(path, FORMAT_VERSION, lambda stored: validate(stored["evaluations"]))

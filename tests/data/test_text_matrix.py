@@ -54,6 +54,6 @@ def test_what_cannot_be_read_is_named(tmp_path, content, message):
 
 
 def test_the_size_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr("advfast.data.text_matrix.MAX_BYTES", 3)
+    monkeypatch.setattr("advfast.data.limits.MAX_TEXT_BYTES", 3)
     with pytest.raises(InputError, match=r"save it as \.npy"):
         read(tmp_path, "1 0 1\n")
