@@ -16,7 +16,7 @@ from advfast.models.hugging_face import load_transformers
 from advfast.models.weights import read_weights
 
 # Activations of more images leave the cache, and are fresh pages at every call.
-_CPU_PIECE = 8
+_CPU_PIECE = 8  # at 224 px and above
 
 
 @dataclass(frozen=True)
@@ -130,9 +130,10 @@ class FrozenClassifier:
 
     def logits(self, normalised: Tensor) -> Tensor:
         """For a batch that is already at the model's size and normalisation."""
-        if not normalised.is_cpu or len(normalised) <= _CPU_PIECE:
+        most = max(_CPU_PIECE * 224**2 // self.size**2, _CPU_PIECE)
+        if not normalised.is_cpu or len(normalised) <= most:
             return self.network(normalised)
-        return torch.cat([self.network(piece) for piece in normalised.split(_CPU_PIECE)])
+        return torch.cat([self.network(piece) for piece in normalised.split(most)])
 
     def __call__(self, images: Tensor) -> Tensor:
         """Logits for images in [0, 1]. Another size is resized whole, with no crop."""
