@@ -1,7 +1,10 @@
 """Measure adversarial robustness with generative attacks, on fused kernels."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from advfast.models.frozen import freeze
 
 __all__ = ["freeze"]
 
