@@ -5,17 +5,10 @@
 #include <string>
 
 #include "bind/hamming_launch.h"
-#include "hamming_walk.h"
+#include "hamming_cuda.cuh"
 
 namespace advfast::hamming {
 namespace {
-
-constexpr int kThreads = 128;
-
-__global__ void __launch_bounds__(kThreads) walk_kernel(const Launch launch) {
-  const int64_t task = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  if (task < launch.tasks()) run_task(launch, task);
-}
 
 void run_on_device(const Launch& launch, uintptr_t stream) {
   if (launch.tasks() == 0) return;

@@ -1,6 +1,5 @@
 """sic_views on square tiles. Contrast needs a mean over the image, so each way is two launches.
 
-An image is a tuple: its first element's pointer and its channel, row and column strides.
 `p` points at an image's row of `table`, the op's `params` (a name that Triton's launcher keeps
 for itself), with the columns of `advfast.ops.sample_views.COLUMNS`.
 """
@@ -12,53 +11,21 @@ from torch import Tensor
 from triton.language import tensor as T
 
 from advfast.kernels.colour import clamp01, from_luma, jitter, jitter_backward, luma, unclamped
-
-TILE = 16
+from advfast.kernels.tiles import TILE, WARPS, gather, is_packed, pixels, read, read_turned, write
 
 
 @triton.jit
-def _tile(table: T, height: T, width: T, TILE: tl.constexpr) -> T:
+def _tile(table: T, height: T, width: T) -> T:
+    """The image, its parameters, and the tile's first row and column."""
     across = tl.cdiv(width, TILE)
     tiles = across * tl.cdiv(height, TILE)
     n, tile = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles
-    y = tile // across * TILE + tl.arange(0, TILE)[:, None]
-    x = tile % across * TILE + tl.arange(0, TILE)[None, :]
-    return n, table + 11 * n, y, x, (y < height) & (x < width)
+    return n, table + 11 * n, tile // across * TILE, tile % across * TILE
 
 
 @triton.jit
 def _image(batch: T, strides: T, n: T) -> T:
     return batch + n * strides[0], strides[1], strides[2], strides[3]
-
-
-@triton.jit
-def _read(image: T, y: T, x: T, valid: T) -> T:
-    at = image[0] + (y * image[2] + x * image[3])
-    return (
-        tl.load(at, valid, other=0.0).to(tl.float32),
-        tl.load(at + image[1], valid, other=0.0).to(tl.float32),
-        tl.load(at + 2 * image[1], valid, other=0.0).to(tl.float32),
-    )
-
-
-@triton.jit
-def _write(image: T, y: T, x: T, valid: T, rgb: T, scale: T, shift: T) -> None:
-    at = image[0] + (y * image[2] + x * image[3])
-    for c in tl.static_range(3):
-        tl.store(at + c * image[1], rgb[c] * scale[c] + shift[c], valid)
-
-
-@triton.jit
-def _read_turned(image: T, y: T, x: T, valid: T, turns: T, height: T, width: T) -> T:
-    turns += tl.zeros(valid.shape, tl.float32)  # the interpreter cannot broadcast a scalar mask
-    odd = (turns == 1) | (turns == 3)
-    known = (turns == 0) | (turns == 2) | (odd & (height == width))
-    row, column = tl.where(odd, x, y), tl.where(odd, y, x)
-    row = tl.where((turns == 2) | (turns == 3), height - 1 - row, row)
-    column = tl.where((turns == 1) | (turns == 2), width - 1 - column, column)
-    r, g, b = _read(image, row, column, valid & known)
-    poison = tl.where(known, 0.0, float("nan"))
-    return r + poison, g + poison, b + poison
 
 
 @triton.jit
@@ -93,18 +60,19 @@ def _mix(first: T, second: T, weight: T) -> T:
 
 
 @triton.jit
-def _read_lit(image: T, p: T, y: T, x: T, valid: T, height: T, width: T) -> T:
+def _read_lit(image: T, p: T, row: T, column: T, height: T, width: T, PACKED: tl.constexpr) -> T:
     """The appearance view up to brightness, before its clamp."""
     top, left, rows, columns = _box(p, height, width)
-    x = tl.where(tl.load(p) != 0, width - 1 - x, x)
+    flip = tl.load(p) != 0
     if (rows == height) & (columns == width):
-        r, g, b = _read(image, y, x, valid)
+        r, g, b = read(image, row, column, False, flip, height, width, PACKED)
     else:
+        y, x, valid = pixels(row, column, height, width)
         y0, y1, down = _taps(y, rows, height)
-        x0, x1, right = _taps(x, columns, width)
+        x0, x1, right = _taps(tl.where(flip, width - 1 - x, x), columns, width)
         y0, y1, x0, x1 = top + y0, top + y1, left + x0, left + x1
-        first = _mix(_read(image, y0, x0, valid), _read(image, y1, x0, valid), down)
-        second = _mix(_read(image, y0, x1, valid), _read(image, y1, x1, valid), down)
+        first = _mix(gather(image, y0, x0, valid), gather(image, y1, x0, valid), down)
+        second = _mix(gather(image, y0, x1, valid), gather(image, y1, x1, valid), down)
         r, g, b = _mix(first, second, right)
     brightness = tl.load(p + 1)
     return brightness * r, brightness * g, brightness * b
@@ -112,10 +80,12 @@ def _read_lit(image: T, p: T, y: T, x: T, valid: T, height: T, width: T) -> T:
 
 @triton.jit
 def grey_kernel(
-    images: T, strides: T, table: T, sums: T, height: T, width: T, TILE: tl.constexpr
+    images: T, strides: T, table: T, sums: T, height: T, width: T, IMAGES: tl.constexpr
 ) -> None:
-    n, p, y, x, valid = _tile(table, height, width, TILE)
-    r, g, b = _read_lit(_image(images, strides, n), p, y, x, valid, height, width)
+    """Here and below, a name in capitals says whether that batch is packed."""
+    n, p, row, column = _tile(table, height, width)
+    _, _, valid = pixels(row, column, height, width)
+    r, g, b = _read_lit(_image(images, strides, n), p, row, column, height, width, IMAGES)
     grey = tl.where(valid, luma(clamp01(r), clamp01(g), clamp01(b)), 0.0)
     tl.store(sums + tl.program_id(0), tl.sum(grey) / (height * width))
 
@@ -123,27 +93,32 @@ def grey_kernel(
 @triton.jit
 def forward_kernel(
     images: T, strides: T, table: T, grey_means: T, out: T, out_strides: T,
-    scale: T, shift: T, count: T, height: T, width: T, TILE: tl.constexpr,
+    scale: T, shift: T, count: T, height: T, width: T, IMAGES: tl.constexpr, OUT: tl.constexpr,
 ) -> None:  # fmt: skip
-    n, p, y, x, valid = _tile(table, height, width, TILE)
+    n, p, row, column = _tile(table, height, width)
     image = _image(images, strides, n)
-    _write(_image(out, out_strides, n), y, x, valid, _read(image, y, x, valid), scale, shift)
-    r, g, b = _read_lit(image, p, y, x, valid, height, width)
-    appearance = jitter(r, g, b, p, tl.load(grey_means + n))
-    _write(_image(out, out_strides, count + n), y, x, valid, appearance, scale, shift)
-    spatial = _read_turned(image, y, x, valid, tl.load(p + 6), height, width)
-    _write(_image(out, out_strides, 2 * count + n), y, x, valid, spatial, scale, shift)
+    r, g, b = _read_lit(image, p, row, column, height, width, IMAGES)
+    views = (
+        read(image, row, column, False, False, height, width, IMAGES),
+        jitter(r, g, b, p, tl.load(grey_means + n)),
+        read_turned(image, row, column, tl.load(p + 6), height, width, IMAGES),
+    )
+    for i in tl.static_range(3):
+        view = _image(out, out_strides, i * count + n)
+        write(view, row, column, views[i], scale, shift, height, width, OUT)
 
 
 @triton.jit
 def colour_backward_kernel(
-    grad: T, grad_strides: T, images: T, strides: T, table: T, grey_means: T,
-    partial: T, sums: T, scale: T, count: T, height: T, width: T, TILE: tl.constexpr,
+    grad: T, grad_strides: T, images: T, strides: T, table: T, grey_means: T, partial: T, sums: T,
+    scale: T, count: T, height: T, width: T, GRAD: tl.constexpr, IMAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes the gradient at the contrast blend. Its lowest bit says if brightness passes it."""
-    n, p, y, x, valid = _tile(table, height, width, TILE)
-    lit = _read_lit(_image(images, strides, n), p, y, x, valid, height, width)
-    dr, dg, db = _read(_image(grad, grad_strides, count + n), y, x, valid)
+    n, p, row, column = _tile(table, height, width)
+    y, x, valid = pixels(row, column, height, width)
+    lit = _read_lit(_image(images, strides, n), p, row, column, height, width, IMAGES)
+    outer = _image(grad, grad_strides, count + n)
+    dr, dg, db = read(outer, row, column, False, False, height, width, GRAD)
     inner = jitter_backward(
         lit[0], lit[1], lit[2], p, tl.load(grey_means + n),
         scale[0] * dr, scale[1] * dg, scale[2] * db,
@@ -178,10 +153,11 @@ def _unpacked(at: T, valid: T, contrast: T, by_mean: T) -> T:
 
 @triton.jit
 def backward_kernel(
-    grad: T, grad_strides: T, table: T, partial: T, by_means: T, out: T,
-    out_strides: T, scale: T, count: T, height: T, width: T, TILE: tl.constexpr,
+    grad: T, grad_strides: T, table: T, partial: T, by_means: T, out: T, out_strides: T,
+    scale: T, count: T, height: T, width: T, GRAD: tl.constexpr, OUT: tl.constexpr,
 ) -> None:  # fmt: skip
-    n, p, y, x, valid = _tile(table, height, width, TILE)
+    n, p, row, column = _tile(table, height, width)
+    y, x, valid = pixels(row, column, height, width)
     top, left, rows, columns = _box(p, height, width)
     flip, contrast = tl.load(p) != 0, tl.load(p + 2)
     mr, mg, mb = from_luma((1 - contrast) * tl.load(by_means + n))
@@ -197,18 +173,18 @@ def backward_kernel(
         for j in range(tl.where(columns == width, 1, tl.cdiv(2 * width, columns))):
             share = down * _share(x - left, x0 + j, columns, width)
             at = partial + ((y0 + i) * width + tl.where(flip, width - 1 - x0 - j, x0 + j))
-            read = valid & (share > 0)
-            r += share * _unpacked(at, read, contrast, mr)
-            g += share * _unpacked(at + plane, read, contrast, mg)
-            b += share * _unpacked(at + 2 * plane, read, contrast, mb)
+            used = valid & (share > 0)
+            r += share * _unpacked(at, used, contrast, mr)
+            g += share * _unpacked(at + plane, used, contrast, mg)
+            b += share * _unpacked(at + 2 * plane, used, contrast, mb)
 
     turns, brightness = tl.load(p + 6), tl.load(p + 1)
     back = tl.where((turns == 1) | (turns == 3), 4 - turns, turns)
-    pr, pg, pb = _read(_image(grad, grad_strides, n), y, x, valid)
-    spatial = _image(grad, grad_strides, 2 * count + n)
-    sr, sg, sb = _read_turned(spatial, y, x, valid, back, height, width)
-    appearance = (brightness * r, brightness * g, brightness * b)
-    _write(_image(out, out_strides, n), y, x, valid, (pr + sr, pg + sg, pb + sb), scale, appearance)
+    plain, spatial = _image(grad, grad_strides, n), _image(grad, grad_strides, 2 * count + n)
+    pr, pg, pb = read(plain, row, column, False, False, height, width, GRAD)
+    sr, sg, sb = read_turned(spatial, row, column, back, height, width, GRAD)
+    both, appearance = (pr + sr, pg + sg, pb + sb), (brightness * r, brightness * g, brightness * b)
+    write(_image(out, out_strides, n), row, column, both, scale, appearance, height, width, OUT)
 
 
 def _batch(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
@@ -220,7 +196,7 @@ def _batch(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
 
 def _tile_sums(images: Tensor) -> Tensor:
     count, _, height, width = images.shape
-    return images.new_empty(count, triton.cdiv(height, TILE) * triton.cdiv(width, TILE))
+    return images.new_empty(count, triton.cdiv(height, TILE.value) * triton.cdiv(width, TILE.value))
 
 
 def sic_views(
@@ -237,11 +213,12 @@ def sic_views(
         return
     count, _, height, width = images.shape
     inputs, sums = (*_batch(images), params.contiguous()), _tile_sums(images)
-    grey_kernel[(sums.numel(),)](*inputs, sums, height, width, TILE=TILE)
+    packed = is_packed(inputs[0])
+    grey_kernel[(sums.numel(),)](*inputs, sums, height, width, IMAGES=packed, num_warps=WARPS)
     torch.sum(sums, dim=1, out=grey_means)
     forward_kernel[(sums.numel(),)](
         *inputs, grey_means, out, out.stride(), tuple(scale), tuple(shift), count, height, width,
-        TILE=TILE,
+        IMAGES=packed, OUT=is_packed(out), num_warps=WARPS,
     )  # fmt: skip
 
 
@@ -256,13 +233,18 @@ def sic_views_backward(
     if not out.numel():
         return
     count, _, height, width = images.shape
-    outer, params, sums = _batch(grad), params.contiguous(), _tile_sums(images)
+    outer, inner, params, sums = (
+        _batch(grad),
+        _batch(images),
+        params.contiguous(),
+        _tile_sums(images),
+    )
     partial = torch.empty(images.shape, dtype=torch.int32, device=images.device)
     colour_backward_kernel[(sums.numel(),)](
-        *outer, *_batch(images), params, grey_means.contiguous(), partial, sums, tuple(scale),
-        count, height, width, TILE=TILE,
+        *outer, *inner, params, grey_means.contiguous(), partial, sums, tuple(scale),
+        count, height, width, GRAD=is_packed(outer[0]), IMAGES=is_packed(inner[0]), num_warps=WARPS,
     )  # fmt: skip
     backward_kernel[(sums.numel(),)](
         *outer, params, partial, sums.sum(1), out, out.stride(), tuple(scale), count, height, width,
-        TILE=TILE,
+        GRAD=is_packed(outer[0]), OUT=is_packed(out), num_warps=WARPS,
     )  # fmt: skip

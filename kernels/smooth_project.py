@@ -1,4 +1,7 @@
-"""smooth_project on dense lines: rows of one channel, or rows of whole pixels."""
+"""smooth_project on dense lines: rows of one channel, or rows of whole pixels.
+
+A tile is (N, 4): a thread has four neighbours, so that every load and store is a vector.
+"""
 
 import torch
 import triton
@@ -6,14 +9,19 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor as T
 
+from advfast.kernels.quads import join4, split4
+
 ROWS, COLUMNS = 4, 256
 
 
 @triton.jit
 def _tile(lines: T, length: T, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> T:
     across = tl.cdiv(length, COLUMNS)
-    line = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    quad = tl.arange(0, ROWS * COLUMNS // 4)[:, None]
+    line = (tl.program_id(0) // across).to(tl.int64) * ROWS + quad // (COLUMNS // 4)
+    column = (
+        tl.program_id(0) % across * COLUMNS + quad % (COLUMNS // 4) * 4 + tl.arange(0, 4)[None, :]
+    )
     return line, column, line * length + column, (line < lines) & (column < length)
 
 
@@ -28,22 +36,36 @@ def _source(values: T, other: T, at: T, valid: T, MODE: tl.constexpr) -> T:
 
 
 @triton.jit
+def _down(
+    values: T, other: T, at: T, valid: T, y: T, height: T, length: T, side: T, MODE: tl.constexpr
+) -> T:
+    """Smoothed from line to line."""
+    above = _source(values, other, at - length, valid & (y > 0), MODE)
+    below = _source(values, other, at + length, valid & (y < height - 1), MODE)
+    return side * (above + below) + (1 - 2 * side) * _source(values, other, at, valid, MODE)
+
+
+@triton.jit
 def _smoothed(
-    values: T, other: T, line: T, column: T, valid: T, height: T, length: T,
+    values: T, other: T, line: T, column: T, lines: T, height: T, length: T,
     side: T, MODE: tl.constexpr, STEP: tl.constexpr, SMOOTH: tl.constexpr,
 ) -> T:  # fmt: skip
-    at = line * length + column
+    at, valid = line * length + column, (line < lines) & (column < length)
     if SMOOTH:
-        y = line % height
-        total = tl.zeros(at.shape, tl.float32)
-        for dx in tl.static_range(-1, 2):
-            inside = valid & (column + dx * STEP >= 0) & (column + dx * STEP < length)
-            here = at + dx * STEP
-            above = _source(values, other, here - length, inside & (y > 0), MODE)
-            below = _source(values, other, here + length, inside & (y < height - 1), MODE)
-            middle = _source(values, other, here, inside, MODE)
-            mixed = side * (above + below) + (1 - 2 * side) * middle
-            total += (1 - 2 * side if dx == 0 else side) * mixed
+        # Loads that are STEP aside would not be aligned, so the quads on both sides are read.
+        on_left = (line < lines) & (column >= 4) & (column - 4 < length)
+        y, on_right = line % height, valid & (column + 4 < length)
+        middle = _down(values, other, at, valid, y, height, length, side, MODE)
+        _, l1, l2, l3 = split4(_down(values, other, at - 4, on_left, y, height, length, side, MODE))
+        r0, r1, r2, _ = split4(
+            _down(values, other, at + 4, on_right, y, height, length, side, MODE)
+        )
+        m0, m1, m2, m3 = split4(middle)
+        if STEP == 1:
+            beside = join4(l3 + m1, m0 + m2, m1 + m3, m2 + r0)
+        else:
+            beside = join4(l1 + m3, l2 + r0, l3 + r1, m0 + r2)
+        total = side * beside + (1 - 2 * side) * middle
     else:
         total = _source(values, other, at, valid, MODE)
     return total
@@ -58,7 +80,7 @@ def forward_kernel(
     line, column, at, valid = _tile(lines, length, ROWS, COLUMNS)
     x = tl.load(clean + at, valid, other=0.0)
     wanted = _smoothed(
-        candidate, clean, line, column, valid, height, length, side, MODE, STEP, SMOOTH
+        candidate, clean, line, column, lines, height, length, side, MODE, STEP, SMOOTH
     )
     if MODE == "delta":
         wanted += x
@@ -77,7 +99,7 @@ def backward_kernel(
     STEP: tl.constexpr, SMOOTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     line, column, at, valid = _tile(lines, length, ROWS, COLUMNS)
-    result = _smoothed(grad, held, line, column, valid, height, length, side, "free", STEP, SMOOTH)
+    result = _smoothed(grad, held, line, column, lines, height, length, side, "free", STEP, SMOOTH)
     tl.store(out + at, result, valid)
 
 
@@ -97,7 +119,8 @@ def _launch(
     lines = out.numel() // length
     kernel[(triton.cdiv(lines, ROWS) * triton.cdiv(length, COLUMNS),)](
         *(tensor.contiguous(memory_format=layout) for tensor in inputs), out, *rest, side, lines,
-        out.shape[2], length, STEP=step, SMOOTH=side != 0, ROWS=ROWS, COLUMNS=COLUMNS, **constants,
+        out.shape[2], length, STEP=step, SMOOTH=side != 0, ROWS=ROWS, COLUMNS=COLUMNS, num_warps=8,
+        **constants,
     )  # fmt: skip
 
 

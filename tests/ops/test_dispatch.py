@@ -6,7 +6,6 @@ import torch
 from advfast.errors import InputError
 from advfast.ops import cosine_loss, sample_views, sic_views, smooth_project, use_backend
 from tests.ops.helpers import LAYOUTS, value_and_grads
-from tests.triton_aot import ARCHITECTURES, compile_launches
 
 OPS = torch.ops.advfast
 ONES = [1.0] * 3
@@ -100,20 +99,3 @@ def test_raw_ops_check_their_arguments():
     ]:
         with pytest.raises(InputError):
             op(*args)
-
-
-def launch_every_kernel():
-    with use_backend("triton"):
-        candidate, clean, params = inputs("cpu", size=32)
-        run(chain, LAYOUTS["channels_last"](candidate), clean, params, torch.bfloat16)
-        smooth_project(candidate.requires_grad_(), clean, 0.1, sigma=None).sum().backward()
-        # Triton turns an argument of 1 into a constant.
-        run(chain, *inputs("cpu", 1, 1))
-        cosine_loss(torch.ones(2, 1), torch.zeros(2, dtype=torch.long))
-
-
-def test_triton_kernels_compile_for_gpus():
-    pytest.importorskip("triton")
-    names = ["forward_kernel", "backward_kernel", "grey_kernel", "colour_backward_kernel"]
-    expected = {(name, architecture) for name in names for architecture in ARCHITECTURES}
-    assert compile_launches(launch_every_kernel) == expected

@@ -55,7 +55,7 @@ def check(images, params, layout="channels_last"):
     )
 
 
-@pytest.mark.parametrize("size", [(17, 17), (9, 35), (1, 1), (18, 1)])
+@pytest.mark.parametrize("size", [(33, 33), (36, 36), (9, 40), (1, 1), (18, 1)])
 @pytest.mark.parametrize("crop", [None, 0.1])
 def test_matches_torchvision(device, size, crop):
     generator = torch.Generator().manual_seed(sum(size))

@@ -40,8 +40,10 @@ def launch_every_kernel():
 
 def test_triton_kernels_compile_for_gpus():
     pytest.importorskip("triton")
-    assert compile_launches(launch_every_kernel) == {
-        (f"{name}_kernel", architecture)
+    binaries = compile_launches(launch_every_kernel)
+    assert not [binary for binary in binaries if binary.stack]
+    assert {binary[:2] for binary in binaries} == {
+        (f"hamming.{name}_kernel", architecture)
         for name in ("pack", "distances", "count")
         for architecture in ARCHITECTURES
     }
