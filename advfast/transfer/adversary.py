@@ -58,7 +58,10 @@ def target_index(target: int | str | None, classes: int) -> int | None:
     return None if str(target).strip().lower() == "none" else class_index(str(target), classes)
 
 
-def draws_for(image: Tensor, seed: int) -> torch.Generator:
-    """Random numbers that follow from the pixels, so that batches and ranks change no result."""
-    pixels = (255 * image.detach()).round().to("cpu", torch.uint8).contiguous()
-    return torch.Generator().manual_seed(zlib.crc32(pixels.numpy().data, seed))
+def draws_for(images: Tensor, seed: int) -> list[torch.Generator]:
+    """Random numbers for each image, which follow from its pixels.
+
+    So batches and ranks change no result. Nor does the device, since they are the host's.
+    """
+    pixels = (255 * images.detach()).round().to(torch.uint8).contiguous().cpu().numpy()
+    return [torch.Generator().manual_seed(zlib.crc32(image.data, seed)) for image in pixels]

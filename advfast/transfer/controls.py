@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from advfast.ops.uploads import upload
 from advfast.transfer.adversary import Adversary, draws_for, target_index
 
 METHODS = ("clean", "noise")
@@ -32,5 +33,7 @@ class Control(Adversary):
     def perturb(self, clean: Tensor, eps: float, labels: Tensor | None) -> Tensor:
         if self.method == "clean":
             return clean
-        coins = [torch.randint(2, x.shape, generator=draws_for(x, self.seed)) for x in clean]
-        return clean + eps * (2 * torch.stack(coins).to(self.device) - 1)
+        coins = torch.empty(clean.shape, dtype=torch.int8)
+        for image, draws in zip(coins, draws_for(clean, self.seed), strict=True):
+            image.random_(2, generator=draws)
+        return clean + eps * (2 * upload(coins, self.device) - 1)

@@ -15,6 +15,7 @@ from torch import Tensor
 from advfast.errors import InputError
 from advfast.models.nrp import purifier
 from advfast.models.weights import load_weights
+from advfast.ops.uploads import upload
 from advfast.transfer.adversary import draws_for
 
 NAMES = ("none", "jpeg", "bit-red", "fd", "rp", "nrp")
@@ -28,7 +29,7 @@ def jpeg(images: Tensor) -> Tensor:
 
     pixels = (255 * images).round().to("cpu", torch.uint8).permute(0, 2, 3, 1).numpy()
     decoded = torch.from_numpy(np.stack([round_trip(image) for image in pixels]))
-    return decoded.to(images.device).permute(0, 3, 1, 2) / 255
+    return upload(decoded, images.device).permute(0, 3, 1, 2) / 255
 
 
 def reduce_bits(images: Tensor) -> Tensor:
@@ -39,7 +40,9 @@ def reduce_bits(images: Tensor) -> Tensor:
 def distil_features(images: Tensor) -> Tensor:
     """Quantise each channel's 8×8 DCT, by 25 in the low 4×4 corner and by 30 elsewhere."""
     height, width = images.shape[2:]
-    basis = images.new_tensor(dct(np.eye(8), axis=0, norm="ortho"))
+    basis = upload(
+        torch.from_numpy(dct(np.eye(8), axis=0, norm="ortho")).to(images.dtype), images.device
+    )
     steps = F.pad(images.new_full((4, 4), 25), (0, 4, 0, 4), value=30)
     padded = F.pad(255 * images, (0, -width % 8, 0, -height % 8), mode="replicate")
     blocks = padded.unfold(2, 8, 8).unfold(3, 8, 8)
@@ -80,7 +83,7 @@ class Defence:
     def __call__(self, images: Tensor, seed: int = 0) -> Tensor:
         if self.transform:
             return self.transform(images)
-        return torch.cat([resize_and_pad(x, draws_for(x, seed)) for x in images.split(1)])
+        return torch.cat(list(map(resize_and_pad, images.split(1), draws_for(images, seed))))
 
     def differentiable(self, images: Tensor, draws: torch.Generator) -> Tensor:
         """For an attack that adapts: one random draw, or else a straight-through gradient."""

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from advfast.errors import InputError
 from advfast.models.ensemble import Classifiers, Surrogate, load_surrogate
+from advfast.ops.uploads import upload
 from advfast.training.hardware import pick_device, pick_dtype
 from advfast.transfer.adversary import Adversary, target_index
 from advfast.transfer.defences import NO_DEFENCE, Defence, resize_and_pad
@@ -64,7 +65,7 @@ class Iterative(Adversary):
         if self.target is not None:
             classes = self.target
         else:
-            classes = self.model(clean).argmax(1) if labels is None else labels.to(self.device)
+            classes = self.model(clean).argmax(1) if labels is None else upload(labels, self.device)
         # Every batch gets the same draws, so that the batch size changes no result.
         draws = torch.Generator().manual_seed(self.seed)
         step = max(STEP, eps / self.iterations) * (1 if self.target is None else -1)

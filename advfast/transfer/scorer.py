@@ -190,8 +190,7 @@ class Scorer:
                 pixels = source(batch, clean).to(self.device) if source else clean
                 seconds += time.perf_counter() - start  # `quantise` has waited for the device
                 images = pixels / 255
-                classes = torch.stack([self._predict(defence(images)) for defence in defences])
-                predictions += classes.movedim(2, 0).tolist()
+                predictions += self._predict(images, defences)
                 if self.quality and source:
                     measures += self.quality(images, clean / 255).tolist()
                 first = first or [_png(clean[0]), _png(pixels[0])]
@@ -200,12 +199,17 @@ class Scorer:
         found = {"rows": rows, "predictions": predictions, "measures": measures}
         return found | {"seconds": seconds, "first": first}
 
-    def _predict(self, images: Tensor) -> Tensor:
-        logits = torch.stack([model(images).float() for model in self.models])
-        for name, broken in zip(self.names, logits.isnan().flatten(1).any(1).tolist(), strict=True):
-            if broken:  # argmax would call that a class
+    def _predict(self, images: Tensor, defences: list[Defence]) -> list[list[list[int]]]:
+        """(images, defences, victims), fetched from the device at once."""
+        found = []
+        for defended in (defence(images) for defence in defences):
+            logits = torch.stack([model(defended).float() for model in self.models])
+            found.append(logits.argmax(2).masked_fill(logits.isnan().any(2), -1))
+        classes = torch.stack(found).cpu()
+        for name, own in zip(self.names, classes.unbind(1), strict=True):
+            if (own < 0).any():  # argmax would have called that a class
                 raise FloatingPointError(f"{name} gave NaN logits")
-        return logits.argmax(2).cpu()
+        return classes.movedim(2, 0).tolist()
 
     def _victims(
         self, attack: Adversary, labels: Tensor | None, clean: Tensor, attacked: Tensor
