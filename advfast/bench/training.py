@@ -23,12 +23,14 @@ from advfast.models.ensemble import Classifiers, Ensemble, Surrogate, listed, lo
 from advfast.ops import sample_views, use_backend
 from advfast.training import loop
 from advfast.training.hardware import pick_device, pick_dtype
+from advfast.training.stepper import RECORDED
 from advfast.transfer.generator import Generator
 from advfast.transfer.method import GeneratorMethod
 from advfast.transfer.recipes import Recipe, make_recipe
 from advfast.transfer.train import METHODS
 
 _TARGET = 0
+_DONE = 1.0
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,11 @@ def _precision(tuned: bool) -> str:
 
 
 def _advfast(setup: _Setup) -> Work:
-    return partial(loop.step, *setup.training())
+    method, batch = setup.training()
+    work = partial(loop.stepper(method), batch, _DONE)
+    for _ in range(RECORDED + 1 if setup.device.type == "cuda" else 0):
+        work()
+    return work
 
 
 def _unfused(setup: _Setup, compiler: Compiler, tuned: bool = True) -> Work:
@@ -75,7 +81,8 @@ def _unfused(setup: _Setup, compiler: Compiler, tuned: bool = True) -> Work:
     method.trained.to(memory_format=plain.layout_for(tuned))
     for network in (method.generator, *getattr(method, "copies", ())):
         vars(network)["forward"] = compiler(network.forward)
-    return use_backend("reference")(partial(loop.step, method, batch))
+    method.phase(_DONE)
+    return use_backend("reference")(partial(loop.step, method, batch, _DONE))
 
 
 def _paper_cbla(setup: _Setup, compiler: Compiler, tuned: bool = True) -> Work:

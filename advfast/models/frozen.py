@@ -13,6 +13,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._pytree import tree_flatten
 
 from advfast.errors import InputError
+from advfast.models.frozen_conv import FrozenConv
 from advfast.models.lowering import MAP_LAYERS, lower
 from advfast.models.tracing import call_instead, called, draws_undone, fold, trace
 from advfast.native import extension
@@ -54,6 +55,7 @@ class Frozen(nn.Module):
     """A snapshot of a model's weights. Its first call works out how to run them fast."""
 
     _fast: Callable[..., Any] | None
+    _traceable: bool  # whether `_fast` is made of torch's own ops
     _lock: threading.Lock
 
     def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
@@ -62,16 +64,20 @@ class Frozen(nn.Module):
         self._forget()
 
     def _forget(self) -> None:
-        vars(self).update(_fast=None, _lock=threading.Lock())
+        vars(self).update(_fast=None, _traceable=False, _lock=threading.Lock())
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         given = (x for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
         device = next((x.device for x in given), torch.device("cpu"))
         function: Callable[..., Any] = self.model
-        if untraced(args) and _one_tensor(args, kwargs) and args[0].numel():
+        if _one_tensor(args, kwargs) and untraced(args) and args[0].numel():
             with self._lock:
                 function = self._fast or _accelerated(self.model, args[0], self.dtype)
-                vars(self)["_fast"] = function  # not as a submodule
+                # Not as submodules.
+                vars(self).update(_fast=function, _traceable=not _lowers(args[0], self.dtype))
+        elif _one_tensor(args, kwargs) and self._traceable and args[0].numel():
+            assert self._fast is not None
+            function = self._fast  # so torch.compile gets the folded weights too
         with autocast(device, self.dtype):
             return function(*args, **kwargs)
 
@@ -100,6 +106,10 @@ def _one_tensor(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
 
 
+def _lowers(x: Tensor, dtype: torch.dtype) -> bool:
+    return x.is_cpu and extension.has_layers(dtype is not torch.float32)
+
+
 def _in_layout(function: Callable[..., Any], layout: torch.memory_format, x: Tensor) -> Any:
     """Calls it on images in `layout`. A caller with plain strides gets them back."""
     y = function(x.contiguous(memory_format=layout) if x.dim() == 4 else x)
@@ -120,7 +130,7 @@ def _accelerated(model: nn.Module, x: Tensor, dtype: torch.dtype) -> Callable[..
             laid_out = example.contiguous(memory_format=layout) if x.dim() == 4 else example
             pool = Pool()
             for traced in list(_graphs(twin, laid_out)):
-                if x.is_cpu and extension.has_layers(dtype is not torch.float32):
+                if _lowers(x, dtype):
                     lower(traced, pool)
                 _cast(traced, dtype)
             return partial(_in_layout, twin, layout)
@@ -221,7 +231,7 @@ def _cast(traced: fx.GraphModule, dtype: torch.dtype) -> None:
         module = called(traced, node)
         if type(module) is nn.Conv2d:
             cast = copy.deepcopy(module).to(dtype).to(memory_format=torch.channels_last)
-            call_instead(traced, node, cast)
+            call_instead(traced, node, FrozenConv(cast) if FrozenConv.takes(cast) else cast)
         elif type(module) is nn.Linear and dtype is not torch.float32:
             call_instead(traced, node, copy.deepcopy(module).to(dtype))
     traced.recompile()

@@ -1,7 +1,6 @@
 """A module's graph, where a trace can be trusted, with its batch norms folded."""
 
 import operator
-import pickle
 import random
 import threading
 from collections.abc import Callable, Iterator
@@ -15,6 +14,8 @@ from timm.layers import BatchNormAct2d
 from torch import fx, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
+from advfast.ops.draws import host_random_state
+
 _TRACING = threading.RLock()  # fx patches nn.Module itself while it traces
 
 
@@ -27,10 +28,9 @@ def _modes() -> tuple[bool, ...]:
     return torch.is_grad_enabled(), *map(torch.is_autocast_enabled, ("cpu", "cuda"))
 
 
-def _random_states() -> bytes:
+def _random_states() -> list[bytes]:
     gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-    states = [state.numpy() for state in (torch.get_rng_state(), *gpus)]
-    return pickle.dumps((states, random.getstate(), np.random.get_state()))
+    return [host_random_state(), *(state.numpy().tobytes() for state in gpus)]
 
 
 @contextmanager

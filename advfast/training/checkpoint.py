@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from safetensors.torch import load, save
 from torch import Tensor, nn
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from advfast.training import ranks
@@ -45,8 +46,13 @@ class Checkpoint:
 class State:
     """The modules that training changes, their optimisers, and each rank's random numbers."""
 
-    def __init__(self, modules: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
-        self.modules, self.optimizers = nn.ModuleList(modules), optimizers
+    def __init__(
+        self,
+        modules: Sequence[nn.Module],
+        optimizers: Sequence[Optimizer],
+        scaler: GradScaler | None = None,
+    ) -> None:
+        self.modules, self.optimizers, self.scaler = nn.ModuleList(modules), optimizers, scaler
         known = set(self.modules.parameters())
         if not all(known.issuperset(parameters_of(optimizer)) for optimizer in optimizers):
             raise ValueError("a checkpoint would miss parameters that are trained")
@@ -64,6 +70,8 @@ class State:
         for number, optimizer in enumerate(self.optimizers):
             for index, state in optimizer.state_dict()["state"].items():
                 tensors |= {f"optimizer.{number}.{index}.{k}": v for k, v in state.items()}
+        if self.scaler:
+            tensors |= {f"scaler.{k}": torch.tensor(v) for k, v in self.scaler.state_dict().items()}
         own = {f"random.{kind}": source.get_state() for kind, source in self._random().items()}
         if not ranks.is_first():  # each rank has batch-norm statistics of its own
             own |= {
@@ -87,6 +95,10 @@ class State:
                 like = value if name == "step" else parameters[int(index)]
                 state[int(index)][name] = torch.empty_like(like).copy_(value)
             optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+        if self.scaler:
+            self.scaler.load_state_dict(
+                {k: v.item() for k, v in _below("scaler.", tensors).items()}
+            )
         for kind, source in self._random().items():
             if (key := f"random.{kind}") in tensors:
                 source.set_state(tensors[key].clone())

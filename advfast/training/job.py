@@ -112,7 +112,7 @@ class Job(Keeper):
         `skipped` has a line on each image that this rank found unreadable, under a lasting key.
         """
         self._samples, self._result, self._newly_skipped = samples, result, skipped
-        self._state, plan = State(changing, method.optimizers), self.plan
+        self._state, plan = State(changing, method.optimizers, method.scaler), self.plan
         with ranks.together():
             # The first batch may take long, and until it comes a signal has nothing to wait for.
             rest = iter(batches)

@@ -1,6 +1,7 @@
 """The one training loop. A method brings its networks, optimisers and losses."""
 
 import math
+import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,11 +16,17 @@ from torch.utils.checkpoint import checkpoint
 
 from advfast.errors import InputError
 from advfast.training import ranks
+from advfast.training.graphs import CudaGraphs
 from advfast.training.hardware import peak_memory, reset_peak_memory
 from advfast.training.method import Done, Method, parameters_of
 from advfast.training.progress import progress
+from advfast.training.stepper import GpuStepper, Stepper, Update
 
 _REPORT_SECONDS = 2  # reading a loss waits for the GPU, so it is not done at every step
+_STEP_MODES = ("auto", "plain", "compile", "replay", "both")
+# Compiling takes about a minute, which a shorter training would not win back.
+_LONG_STEPS, _LONG_MINUTES = 10_000, 5
+_LEAST_SCALE = 2.0**-10
 
 
 @dataclass(frozen=True)
@@ -131,6 +138,25 @@ def step(
     return losses
 
 
+def updater(method: Method, shares: Sequence[float] = (1,)) -> Update:
+    return lambda batch, done: step(method, batch, done, shares)
+
+
+def stepper(method: Method, shares: Sequence[float] = (1,), *, long: bool = True) -> Stepper:
+    """The fastest way to make the method's steps, unless `ADVFAST_STEP` names another."""
+    mode = os.environ.get("ADVFAST_STEP") or "auto"
+    if mode not in _STEP_MODES:
+        raise InputError(f"ADVFAST_STEP must be one of {', '.join(_STEP_MODES)}, not {mode!r}")
+    device, update = parameters_of(method.optimizers[0])[0].device, updater(method, shares)
+    # Joining the ranks' samples, and recomputing a piece with its draws, both need the host.
+    split = isinstance(method, WholeBatch) and method.pieces * ranks.count() > 1
+    if device.type != "cuda" or mode == "plain" or split:
+        return Stepper(method, update)
+    graphs = CudaGraphs(device) if mode != "compile" and ranks.count() == 1 else None
+    compiles = mode in ("compile", "both") or (mode == "auto" and long)
+    return GpuStepper(method, update, graphs, "inductor" if compiles else None)
+
+
 def _backward(
     loss: Tensor, share: float, parameters: list[Tensor], scaler: GradScaler | None
 ) -> Tensor:
@@ -205,28 +231,29 @@ def fit(
     keeper, shares = keeper or Keeper(), piece_shares(batch_size, accumulate)
     if isinstance(method, WholeBatch):
         method.pieces, shares = accumulate, piece_shares(batch_size, 1)
-    groups = [group for optimizer in method.optimizers for group in optimizer.param_groups]
-    rates, device = [group["lr"] for group in groups], parameters_of(method.optimizers[0])[0].device
+    planned = length.steps or (length.epochs or 0) * samples / batch_size
+    long = planned >= _LONG_STEPS or (length.minutes or 0) >= _LONG_MINUTES
+    advance = stepper(method, shares, long=long)
     recent: dict[str, list[Tensor]] = defaultdict(list)
     steps, reported, peak = astuple(keeper.start)
     done = length.share(steps, steps * batch_size / samples, reported)
     remaining, origin = iter(batches), time.monotonic() - reported
-    reset_peak_memory(device)
+    reset_peak_memory(advance.device)
     with progress("training", show_progress, done) as update:
         while done < 1:
-            method.phase(done)
-            for group, rate in zip(groups, rates, strict=True):
-                group["lr"] = rate * method.rate(done)
-            for name, loss in step(method, next(remaining), done, shares).items():
+            for name, loss in advance(next(remaining), done).items():
                 recent[name].append(loss)
             # With one clock and one signal, the ranks decide everything below alike.
-            seconds, signal = ranks.largest(time.monotonic() - origin, keeper.signal())
+            clock = time.monotonic() - origin - advance.setup_seconds
+            seconds, signal = ranks.largest(clock, keeper.signal())
             steps += 1
             done = length.share(steps, steps * batch_size / samples, seconds)
             saving = signal or keeper.due(Position(steps, seconds))
             if saving or done == 1 or seconds - reported >= _REPORT_SECONDS:
                 means = _means(recent, steps)
-                peak = max(peak, int(ranks.largest(peak_memory(device))[0]))
+                if method.scaler and method.scaler.get_scale() < _LEAST_SCALE:  # all is skipped
+                    raise FloatingPointError("the gradients overflow fp16: use --precision fp32")
+                peak = max(peak, int(ranks.largest(peak_memory(advance.device))[0]))
                 counts = {"step": steps, "samples": steps * batch_size, "seconds": seconds}
                 log(counts | {"peak_bytes": peak} | means)
                 losses = "  ".join(f"{name} {mean:.3f}" for name, mean in means.items())

@@ -1,0 +1,46 @@
+"""Recording and replaying on a GPU: all of a step's calls into CUDA."""
+
+import gc
+from collections import deque
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+import torch
+
+_T = TypeVar("_T")
+_AHEAD = 4  # steps in the queue: enough to keep a GPU busy, and few enough to trust the clock
+
+
+class Graphs(Protocol):
+    def run(self, work: Callable[[], _T]) -> _T:
+        """Every step goes through this, recorded or not."""
+
+    def record(self, work: Callable[[], _T]) -> tuple[_T, Callable[[], None]]:
+        """Do `work` once. Returns its tensors, and a function that does it again into them."""
+
+
+class CudaGraphs:
+    def __init__(self, device: torch.device) -> None:
+        # Torch records on no default stream, and wants the steps before on the same one.
+        self._stream = torch.cuda.Stream(device)
+        self._queued: deque[torch.cuda.Event] = deque()
+
+    def run(self, work: Callable[[], _T]) -> _T:
+        caller = torch.cuda.current_stream(self._stream.device)
+        self._stream.wait_stream(caller)
+        with torch.cuda.stream(self._stream):
+            result = work()
+        caller.wait_stream(self._stream)
+        self._queued.append(self._stream.record_event())
+        if len(self._queued) > _AHEAD:
+            self._queued.popleft().synchronize()
+        return result
+
+    def record(self, work: Callable[[], _T]) -> tuple[_T, Callable[[], None]]:
+        gc.collect()  # an old graph that was freed within the capture would end it
+        graph = torch.cuda.CUDAGraph()
+        # The loader's thread goes on allocating and copying, which the default mode forbids.
+        with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+            result = work()
+        graph.replay()  # a capture runs nothing
+        return result, graph.replay

@@ -1,0 +1,166 @@
+"""One step after another: plainly, or on a GPU compiled and replayed as a CUDA graph."""
+
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_map_only
+
+from advfast.ops.checks import trusted
+from advfast.training import ranks
+from advfast.training.audit import Audit
+from advfast.training.graphs import Graphs
+from advfast.training.method import Done, Method, parameters_of
+
+Losses = dict[str, Tensor]
+Update = Callable[[Any, Done], Losses]
+
+# The steps of a phase, each of them a real one. The first makes what is made lazily, and the next
+# two are audited. Then one compiles, and one shows that all is ready before a graph records it.
+_AUDITED, _COMPILED, RECORDED = (1, 2), 3, 5
+
+
+class Stepper:
+    """Call it with a batch and the share of the training that is over."""
+
+    setup_seconds = 0.0  # spent on compiling, which is no training time
+
+    def __init__(self, method: Method, update: Update) -> None:
+        self.method, self._update = method, update
+        self.device = parameters_of(method.optimizers[0])[0].device
+        self._groups = [group for each in method.optimizers for group in each.param_groups]
+        self._rates = [group["lr"] for group in self._groups]
+
+    def __call__(self, batch: Any, done: float) -> Losses:
+        self.method.phase(done)
+        for group, rate in zip(self._groups, self._rates, strict=True):
+            group["lr"] = rate * self.method.rate(done)
+        if self.device.type == "cpu":
+            return self._update(batch, done)
+        with trusted():
+            return self._update(batch, done)
+
+
+class GpuStepper(Stepper):
+    """All that changes between steps lies in tensors that stay where they are.
+
+    Without `graphs` nothing is replayed, and without torch.compile's `backend` nothing compiled.
+    """
+
+    def __init__(self, method: Method, update: Update, graphs: Graphs | None, backend: Any) -> None:
+        super().__init__(method, update)
+        self._graphs, self._backend = graphs, backend
+        self._done = torch.zeros((), device=self.device)
+        for group in self._groups:
+            group["lr"] = torch.zeros((), device=self.device)
+        self._begin(None, None)
+
+    def __call__(self, batch: Any, done: float) -> Losses:
+        leaves, structure = tree_flatten(batch)
+        forms = [(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in leaves]
+        if (key := (self.method.phase(done), structure, forms)) != self._key:
+            self._begin(key, tree_map_only(Tensor, torch.empty_like, batch))
+        for fixed, new in zip(tree_flatten(self._batch)[0], leaves, strict=True):
+            if isinstance(new, Tensor):
+                fixed.copy_(new)
+        self._done.fill_(done)
+        for group, rate in zip(self._groups, self._rates, strict=True):
+            group["lr"].fill_(rate * self.method.rate(done))
+        with trusted():
+            losses = self._graphs.run(self._next) if self._graphs else self._next()
+        return {name: loss.clone() for name, loss in losses.items()}  # a replay overwrites them
+
+    def _begin(self, key: Any, batch: Any) -> None:
+        self._key, self._batch, self._count = key, batch, 0
+        self._audits: list[Audit] = []
+        self._replay: Callable[[], None] | None = None
+        self._losses: Losses = {}
+        self.fault: str | None = None
+        self.compiled = False
+        for name in self.method.compiles:
+            vars(self.method).pop(name, None)
+        for optimizer in self.method.optimizers:
+            optimizer.zero_grad()  # the last graph's memory is free only without them
+
+    @property
+    def replayed(self) -> bool:
+        return self._replay is not None
+
+    def _step(self) -> Losses:
+        return self._update(self._batch, self._done)
+
+    def _next(self) -> Losses:
+        if self._replay:
+            self._replay()
+            return self._losses
+        number, self._count = self._count, self._count + 1
+        if number in _AUDITED:
+            return self._audited()
+        if number == _COMPILED and self._backend and not self.fault:
+            return self._compiling()
+        if number == RECORDED and self._graphs and not self.fault:
+            with self._capturable():
+                self._losses, self._replay = self._graphs.record(self._step)
+            return self._losses
+        return self._step()
+
+    def _audited(self) -> Losses:
+        self._audits.append(audit := Audit(self.device))
+        losses = audit.run(self._step)
+        if audit is not self._audits[0]:
+            self.fault, self._audits = audit.verdict(self._audits[0]), []
+            if self.fault:
+                text = f"the step is neither compiled nor replayed, and so slower: {self.fault}"
+                warnings.warn(text, stacklevel=1)
+        return losses
+
+    def _compiling(self) -> Losses:
+        start, self.compiled = time.monotonic(), True
+        torch.compiler.assume_constant_result(ranks.count)  # here, since it imports Dynamo
+        for name in self.method.compiles:
+            setattr(self.method, name, self._fast(getattr(self.method, name)))
+        losses = self._step()
+        self.setup_seconds += time.monotonic() - start
+        return losses
+
+    def _fast(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def entry(*args: Any) -> Any:
+            return function(*args)
+
+        # Dynamo compiles one code object at most eight times, over all phases and trainings.
+        entry.__code__ = entry.__code__.replace()
+        # Torch's own draws, so that a seed means the same views, compiled or not.
+        options: Any = {"fallback_random": True} if self._backend == "inductor" else None
+        compiled = torch.compile(
+            entry, fullgraph=True, dynamic=False, backend=self._backend, options=options
+        )
+
+        def either(*args: Any) -> Any:
+            try:
+                return (compiled if self.compiled else function)(*args)
+            except torch._dynamo.exc.TorchDynamoException as error:  # before anything has run
+                self.compiled, reason = False, str(error).strip().partition("\n")[0]
+            warnings.warn(f"the step is not compiled, and so slower: {reason}", stacklevel=1)
+            return function(*args)
+
+        return either
+
+    @contextmanager
+    def _capturable(self) -> Iterator[None]:
+        """A fused optimiser works alike either way, but insists on the flag within a capture,
+        and warns of it outside one.
+        """
+        for group in self._groups:
+            group["capturable"] = True
+        try:
+            yield
+        except RuntimeError as error:
+            error.add_note("ADVFAST_STEP=compile trains without a CUDA graph")
+            raise
+        finally:
+            for group in self._groups:
+                group["capturable"] = False
