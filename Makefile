@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS ?= dev
 
-.PHONY: build demo test lint bench sanitize gpu-check check-installed
+.PHONY: build demo test lint bench sanitize gpu-check gpu-rehearse
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -49,15 +49,18 @@ sanitize: .venv/installed
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	"$(abspath $(BIN))/python" -m pytest -q --capture=sys -k 'not triton and not compile' $(KERNEL_TESTS)
 
-# Uses the installed torch and needs no network. The package goes in a folder of its own, so the
-# environment is left as it was.
+# These use the installed torch and need no network. The package goes in a folder of its own, so the
+# environment is left as it was. CHECK takes further options, such as --only=step.
 GPU_SITE := build/gpu-check
-gpu-check:
-	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("gpu-check needs a CUDA GPU")'
-	$(MAKE) check-installed
-
-check-installed:
-	$(PYTHON) -m pip install -q --no-index --no-deps --no-build-isolation --upgrade --target $(GPU_SITE) .
-	cp -r tests bench pyproject.toml $(GPU_SITE)
-	cd $(GPU_SITE) && $(PYTHON) -m pytest -q -m 'not hub' tests; failed=$$?; \
-	$(PYTHON) -m pytest -q bench --benchmark-json $(CURDIR)/gpu-check.json && exit $$failed
+STARTED := $(shell date +%s)
+gpu-rehearse: MODE := --rehearse --seconds=3600
+gpu-check gpu-rehearse:
+	@test -n "$(MODE)" || $(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit( \
+	"gpu-check needs a CUDA GPU; make gpu-rehearse runs on the CPU")'
+	rm -rf $(GPU_SITE) gpu-check.json
+	$(PYTHON) -m pip install -q --no-index --no-deps --no-build-isolation --target $(GPU_SITE) .
+	cp -r tests pyproject.toml $(GPU_SITE)
+	@# Or another project's installed `tests` would hide ours.
+	touch $(GPU_SITE)/tests/__init__.py
+	cd $(GPU_SITE) && $(PYTHON) -m tests.gpu.check --out="$(CURDIR)/gpu-check.json" \
+	--since=$(STARTED) $(MODE) $(CHECK)

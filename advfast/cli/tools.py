@@ -32,7 +32,11 @@ def demo(
     print(run(out, **given(minutes=minutes)))
 
 
-def doctor() -> None:
+def doctor(
+    check: Annotated[
+        bool, typer.Option("--check", help="Also run each kernel against its reference.")
+    ] = False,
+) -> None:
     """Print versions, the device, and the backend that each op will use."""
     import torch
 
@@ -52,3 +56,12 @@ def doctor() -> None:
     facts |= dict.fromkeys(("smooth_project", "cosine_loss", "sic_views"), backend)
     for name, fact in facts.items():
         print(f"{name:16}{fact}")
+    if check:
+        from advfast.check import check_kernels
+
+        passed = []
+        for name, good, note in check_kernels(device):
+            print(f"{'ok' if good else 'FAILED':8}{name:32}{note}", flush=True)
+            passed.append(good)
+        if not all(passed):
+            raise typer.Exit(1)

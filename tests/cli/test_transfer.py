@@ -64,6 +64,13 @@ def test_doctor(cli):
     assert "sic_views" in cli("doctor")
 
 
+def test_doctor_checks_the_kernels(cli, monkeypatch):
+    assert cli("doctor --check").count("\nok ") == 6
+    monkeypatch.setattr("advfast.check.smooth_project", None)
+    with pytest.raises(SystemExit, match="1"):
+        cli("doctor --check")
+
+
 def test_help_imports_nothing_heavy():
     code = "import sys, advfast.cli; sys.exit(bool({'torch', 'numpy'} & sys.modules.keys()))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -1,0 +1,104 @@
+"""Each kernel against its reference, on the user's own device."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from advfast.ops import cosine_loss, sample_views, sic_views, smooth_project
+from advfast.retrieval import HammingIndex
+from advfast.training.loop import seeded
+
+_CPU = torch.device("cpu")
+
+
+class Outcome(NamedTuple):
+    name: str
+    passed: bool
+    note: str  # the relative error, or what was raised
+
+
+def check_kernels(device: torch.device) -> Iterator[Outcome]:
+    """Goes on past a failure. Every reference runs on the CPU, the ops' in float64."""
+    for name, (error_on, limit) in _CHECKS.items():
+        try:
+            with seeded(0, _CPU):
+                error = error_on(device)
+            yield Outcome(name, error <= limit, f"error {error:.1e}, limit {limit:.0e}")
+        except Exception as raised:  # a compiler or a driver may raise anything
+            yield Outcome(name, False, " ".join(f"{type(raised).__name__}: {raised}".split())[:300])
+
+
+def _error(actual: list[Tensor], expected: list[Tensor], quantiles: list[float]) -> float:
+    """The worst of these quantiles of the errors, as a share of the largest value. NaN stays."""
+    errors = [
+        (a.cpu().double() - b).abs().quantile(quantile) / b.abs().max()
+        for a, b, quantile in zip(actual, expected, quantiles, strict=True)
+    ]
+    return torch.stack(errors).max().item()
+
+
+def _op_error(op: Callable[..., Tensor], inputs: list[Tensor], device: torch.device) -> float:
+    """Of the result, and of the first input's gradient."""
+
+    def results(x: Tensor, *rest: Tensor) -> list[Tensor]:
+        value = op(x.requires_grad_(), *(other.to(x.device) for other in rest))
+        outer = torch.rand(value.shape, generator=torch.Generator().manual_seed(0))
+        outer = torch.empty_like(value).copy_(outer.bfloat16())  # exact in every type
+        return [value.detach(), *torch.autograd.grad(value, x, outer)]
+
+    first, *rest = inputs
+    actual, expected = (results(x, *rest) for x in (first.to(device, copy=True), first.double()))
+    return _error(actual, expected, [1, 0.999])  # rounding puts a few pixels across a kink
+
+
+def _images(side: int, packed: bool) -> Tensor:
+    layout = torch.channels_last if packed else torch.contiguous_format
+    return torch.rand(4, 3, side, side).contiguous(memory_format=layout)
+
+
+def _smooth_project(side: int, packed: bool, device: torch.device) -> float:
+    op = partial(smooth_project, eps=0.2, smooth="delta" if packed else "image")
+    return _op_error(op, [_images(side, packed), _images(side, packed)], device)
+
+
+def _sic_views(side: int, dtype: torch.dtype, device: torch.device) -> float:
+    def op(x: Tensor, params: Tensor) -> Tensor:
+        kind = torch.float64 if x.dtype is torch.float64 else dtype
+        return sic_views(x, params, mean=[0.5, 0.4, 0.3], std=[0.2, 0.3, 0.4], dtype=kind)
+
+    params = torch.cat([sample_views(2, strength=1), sample_views(2, strength=1, crop=0.3)])
+    params[:, 0], params[:, 6] = torch.arange(4) % 2, torch.arange(4)  # flips and every turn
+    return _op_error(op, [_images(side, dtype is not torch.float32), params], device)
+
+
+def _cosine_loss(device: torch.device) -> float:
+    op = partial(cosine_loss, reduction="none")
+    return _op_error(op, [torch.randn(7, 1500), torch.randint(1500, (7,))], device)
+
+
+def _hamming(device: torch.device) -> float:
+    """Distances, search and average precision, against a sort."""
+    queries, codes = (torch.randn(count, 40).sign() for count in (9, 2500))
+    wanted, labels = (torch.randint(5, (len(x),)) for x in (queries, codes))
+    distances = (40 - queries @ codes.T) / 2
+    order = distances.argsort(dim=1, stable=True)
+    hits = (labels[order] == wanted[:, None]).double()
+    precisions = (hits * hits.cumsum(1) / torch.arange(1, len(codes) + 1)).sum(1) / hits.sum(1)
+
+    index, queries = HammingIndex(codes.to(device), labels=labels.to(device)), queries.to(device)
+    found = [index.distances(queries), index.search(queries, 100)[1]]
+    scores = index.average_precision(queries, wanted.to(device))
+    return _error([*found, scores], [distances, order[:, :100], precisions], [1, 1, 1])
+
+
+_CHECKS: dict[str, tuple[Callable[[Any], float], float]] = {
+    "smooth_project": (partial(_smooth_project, 45, False), 1e-5),
+    "smooth_project, channels-last": (partial(_smooth_project, 48, True), 1e-5),
+    "sic_views": (partial(_sic_views, 45, torch.float32), 1e-4),
+    "sic_views, channels-last bf16": (partial(_sic_views, 48, torch.bfloat16), 1e-2),
+    "cosine_loss": (_cosine_loss, 1e-5),
+    "Hamming search and MAP": (_hamming, 1e-6),
+}
