@@ -23,14 +23,14 @@ from advfast.models.ensemble import Classifiers, Ensemble, Surrogate, listed, lo
 from advfast.ops import sample_views, use_backend
 from advfast.training import loop
 from advfast.training.hardware import pick_device, pick_dtype
-from advfast.training.stepper import RECORDED
+from advfast.training.stepper import RECORDED, Stepper
 from advfast.transfer.generator import Generator
 from advfast.transfer.method import GeneratorMethod
 from advfast.transfer.recipes import Recipe, make_recipe
 from advfast.transfer.train import METHODS
 
 _TARGET = 0
-_DONE = 1.0
+_DONE = 0.9  # past the fading, and with a rate above 0
 
 
 @dataclass(frozen=True)
@@ -81,8 +81,7 @@ def _unfused(setup: _Setup, compiler: Compiler, tuned: bool = True) -> Work:
     method.trained.to(memory_format=plain.layout_for(tuned))
     for network in (method.generator, *getattr(method, "copies", ())):
         vars(network)["forward"] = compiler(network.forward)
-    method.phase(_DONE)
-    return use_backend("reference")(partial(loop.step, method, batch, _DONE))
+    return use_backend("reference")(partial(Stepper(method, loop.updater(method)), batch, _DONE))
 
 
 def _paper_cbla(setup: _Setup, compiler: Compiler, tuned: bool = True) -> Work:

@@ -51,7 +51,7 @@ def cases(tiny):
         "sic_views": bench.sic_views(**images, dtype=torch.bfloat16),
         "map": bench.mean_average_precision(**codes),
         "step 16": bench.step(batch=2 if tiny else 16, **model),
-        "step 64": bench.step(batch=3 if tiny else 64, **model),
+        "step 64": bench.step(batch=2 if tiny else 64, **model),
         "search": bench.search(**codes),
         "cosine_loss": bench.cosine_loss(),
     }
