@@ -18,9 +18,9 @@ from advfast.transfer.adversary import DEFAULT_EPS
 from advfast.transfer.lookup import AttackLike, as_attacks
 
 
-def default_batch_size(device: torch.device) -> int:
+def default_batch_size(device: torch.device, size: int) -> int:
     """Small on a CPU, where a batch is fastest while its activations fit the cache."""
-    return 4 if device.type == "cpu" else 64
+    return min(max(4 * 224**2 // size**2, 4), 256) if device.type == "cpu" else 64
 
 
 def generate(
@@ -60,7 +60,7 @@ def generate(
         if taken := next((path for group in paths for path in group if path.exists()), None):
             raise InputError(f"{taken} exists already: choose another folder")
 
-    batches = in_order(len(folder), batch_size or default_batch_size(attack.device))
+    batches = in_order(len(folder), batch_size or default_batch_size(attack.device, attack.size))
     batches = batches[ranks.part(len(batches))]
     images = indexed_batches(folder.read, batches, attack.size, skip=skip_unreadable)
     written: list[int] = []

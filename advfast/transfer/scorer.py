@@ -17,7 +17,7 @@ from advfast.data.classes import class_name
 from advfast.data.folder import ImageFolder
 from advfast.data.images import read_image
 from advfast.data.labels import check_not_shifted
-from advfast.data.loader import in_order, indexed_batches, load_batches
+from advfast.data.loader import check_batch_size, in_order, indexed_batches, load_batches
 from advfast.errors import InputError
 from advfast.models.classifier import FrozenClassifier
 from advfast.models.ensemble import Classifiers, listed
@@ -65,7 +65,8 @@ class Scorer:
         progress: bool = True,
     ) -> None:
         self.folder, self.device, self.progress = folder, device, progress
-        self.batches = in_order(len(folder), batch_size or default_batch_size(device))
+        self.batch_size = batch_size
+        check_batch_size(batch_size or 1)
         self.skip_unreadable = skip_unreadable
         self.defences, dtype = load_defences(defences, device), pick_dtype(device, precision)
         self.precision = "fp32" if dtype is torch.float32 else "bf16"
@@ -157,7 +158,7 @@ class Scorer:
     def _run(self, title: str, size: int, source: Source | None, defences: list[Defence]) -> _Pass:
         """Each rank takes a stretch of whole batches, so the number of ranks changes no result."""
         weights = [model.fingerprint for model in self.models]
-        task = [title, size, len(self.folder), len(self.batches), weights, len(defences)]
+        task = [title, size, len(self.folder), self.batch_size, weights, len(defences)]
         ranks.check_same("attacks, victims or images", task)
         with ranks.together():
             own = self._score_part(title, size, source, defences)
@@ -182,7 +183,9 @@ class Scorer:
         rows: list[int] = []
         first: list[str] = []
         predictions, measures, seconds = [], [], 0.0
-        batches = self.batches[ranks.part(len(self.batches))]
+        count = self.batch_size or default_batch_size(self.device, size)
+        batches = in_order(len(self.folder), count)
+        batches = batches[ranks.part(len(batches))]
         loaded = indexed_batches(self._read, batches, size, skip=self.skip_unreadable)
         with show(f"scoring {title}", self.progress) as update:
             for batch, clean in loaded:
