@@ -25,7 +25,9 @@ Epochs = Annotated[float | None, option("Train for this many passes over the dat
 Steps = Annotated[int | None, option("Train for this many batches.")]
 Minutes = Annotated[float | None, option("Train for this long.")]
 Seed = Annotated[int, option("Seed of every random draw.")]
-Precision = Annotated[str, option("bf16, fp32, or auto: bf16 where the hardware has it.")]
+Precision = Annotated[
+    str, option("bf16, fp32, or auto: bf16 where the hardware has it. `train` also takes fp16.")
+]
 Accumulate = Annotated[int, option("Work through a batch in so many pieces, to need less memory.")]
 CheckpointEvery = Annotated[float | None, option("Seconds between checkpoints. [default: 60]")]
 Snapshots = Annotated[bool, option("Keep each epoch N as a run, in OUT/epoch-N.", "--snapshots")]

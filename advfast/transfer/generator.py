@@ -46,8 +46,8 @@ class Generator(nn.Module):
         if self.predicts == "delta":
             candidate = clean + _OVERSHOOT * eps * self._scores(clean, network).tanh()
             return smooth_project(candidate, clean, eps, sigma=self.sigma, smooth="delta")
-        assert self.network
-        assert network
+        assert self.network is not None  # Dynamo cannot assert a module's truth
+        assert network is not None
         if self.predicts == "image":
             return smooth_project(self.network.image(network(clean)), clean, eps, sigma=self.sigma)
         mean, std = (per_channel(values, clean) for values in _IMAGENET_MEAN_STD)

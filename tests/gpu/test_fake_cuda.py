@@ -15,7 +15,7 @@ from advfast.training import audit
 from advfast.training.audit import Audit
 from advfast.training.loop import step, updater
 from advfast.training.stepper import GpuStepper
-from tests.gpu.toys import CASES, CPU, compilable
+from tests.gpu.toys import CASES, CPU
 
 pytestmark = [pytest.mark.usefixtures("as_on_a_gpu"), pytest.mark.filterwarnings("error:the step")]
 CUDA = torch.device("cuda", 0)
@@ -104,7 +104,7 @@ def test_the_audit_sees_the_host(on_fake_cuda):
             assert "the host" in watch.fault
 
 
-@pytest.mark.parametrize("name", compilable("cbla", "cbla-fast"))
+@pytest.mark.parametrize("name", ["cbla", "cbla-fast"])
 def test_the_loss_is_one_graph_on_the_gpu(on_fake_cuda, name):
     mode, method, batch = on_fake_cuda(name)
     devices = []

@@ -12,7 +12,7 @@ from advfast.ops import sample_views
 from advfast.training.loop import Length, fit, stepper, updater
 from advfast.training.method import Method, parameters_of, ramp
 from advfast.training.stepper import RECORDED, GpuStepper
-from tests.gpu.toys import CASES, DEVICE, compilable, network, plain, replaying
+from tests.gpu.toys import CASES, DEVICE, network, plain, replaying
 
 pytestmark = [pytest.mark.usefixtures("as_on_a_gpu"), pytest.mark.filterwarnings("error:the step")]
 on_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
@@ -120,7 +120,7 @@ def test_a_step_that_a_graph_would_get_wrong_runs_plainly(name):
     assert not advance.replayed
 
 
-@pytest.mark.parametrize("name", compilable("cbla", "cbla-fast", "gap", "ttp", "regenet", "dcmh"))
+@pytest.mark.parametrize("name", ["cbla", "cbla-fast", "gap", "ttp", "regenet", "dcmh"])
 def test_the_loss_compiles_to_one_graph_with_the_fused_ops_and_folded_weights(name):
     graphs = []
 

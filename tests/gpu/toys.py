@@ -3,7 +3,6 @@
 from functools import partial
 
 import numpy as np
-import pytest
 import torch
 from torch import nn
 
@@ -94,11 +93,6 @@ CASES = {
     "dcmh": partial(hashed, "dcmh"),
     "cmhh": partial(hashed, "cmhh"),
 }
-
-
-def compilable(*names):
-    mark = pytest.mark.xfail(reason="Dynamo cannot trace Generator.forward's asserts")
-    return [pytest.param(name, marks=[mark] * (name in ("cbla", "gap", "ttp"))) for name in names]
 
 
 def plain(method):
