@@ -66,8 +66,10 @@ class Audit(TorchDispatchMode):
 
     def _reason(self, op: Any, args: Any, inputs: list[Any], tensors: list[Tensor]) -> str | None:
         elsewhere = [x for x in tensors if x.device != self.device]
-        if len(elsewhere) == len(tensors) and all(x.numel() <= 1 for x in tensors):
-            return None  # the host's own arithmetic, as on the seed of an attention kernel
+        if elsewhere and len(elsewhere) == len(tensors) and all(x.numel() <= 1 for x in tensors):
+            # The host's own arithmetic, as on an attention kernel's seed, is fine unless it lasts.
+            lasts = op._schema.is_mutable and _memory(tensors[0]) not in self._made
+            return "changes a tensor on the host" if lasts else None
         if op.overloadpacket in _INDEXING:
             reads = any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1])
         else:

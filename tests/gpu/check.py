@@ -12,11 +12,12 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import traceback
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -35,13 +36,12 @@ TESTS = {
 }  # fmt: skip
 ALONE = "gpu/test_launches.py"  # it takes half of an H100's memory
 ON_THE_CPU = "portable or avx2 or avx512 or reference"
-JOB_BYTES = 8 << 30
-SIDE_BY_SIDE = 0.55  # of the time. The rest is for benchmarks, one at a time.
+JOB_BYTES = 5 << 30
+SIDE_BY_SIDE = 0.5  # of the time. The rest is for benchmarks, one at a time.
 COMPILERS = ("compile", "reduce-overhead")
 
 
 def cases(tiny):
-    """With those that have a target first."""
     images = {"batch": 2, "size": 16} if tiny else {"batch": 256}
     model = {"surrogate": "test_resnet", "size": 32} if tiny else {}
     codes = {"queries": 5, "database": 200} if tiny else {}
@@ -141,19 +141,19 @@ def work(path, function, *args):
     {"tests": run_tests, "timings": run_timings}[function](note, *args)
 
 
-def run_job(name, job, deadline):
+def run_job(name, job, deadline, stop):
     """Its results, and one more if it crashed or ran out of time."""
     with tempfile.TemporaryDirectory() as folder:
         results, log, status = Path(folder, "results"), Path(folder, "log"), None
         results.touch()
         command = [sys.executable, "-m", __spec__.name, "--job", json.dumps([str(results), *job])]
         with log.open("w") as file:
-            if (left := deadline - time.time()) > 0:
+            if time.time() < deadline and not stop.is_set():
                 # In a group of its own, so that its compilers end with it.
                 process = subprocess.Popen(command, stdout=file, stderr=file, process_group=0)
                 try:
-                    with suppress(subprocess.TimeoutExpired):
-                        status = process.wait(left)
+                    while status is None and time.time() < deadline and not stop.wait(0.1):
+                        status = process.poll()
                 finally:
                     if status is None:
                         os.killpg(process.pid, signal.SIGKILL)
@@ -169,21 +169,28 @@ def run_job(name, job, deadline):
 
 def jobs(tiny):
     """Those that run side by side, and those that have the GPU to themselves."""
-    together, alone, compiled = {}, {}, {}
+    together = {
+        f"test {files}, {part + 1} of {parts}": ["tests", files, part, parts]
+        for files, parts in TESTS.items()
+        for part in range(parts)
+    }
+    timed, warmed = defaultdict(list), defaultdict(list)
     for job, case in cases(tiny).items():
-        slow = [name for name in case.contenders if name.startswith(COMPILERS)]
-        quick = [name for name in case.contenders if name not in slow]
-        alone[f"time {job}"] = ["timings", tiny, [[job, name] for name in quick]]
-        if slow:
-            compiled[f"time {job}, compiled"] = ["timings", tiny, [[job, name] for name in slow]]
-        # Only to fill Inductor's cache: the time is taken later, on a quiet GPU.
-        for name in ["advfast", *slow] if job.startswith("step") else []:
-            together[f"warm {job}: {name}"] = ["timings", tiny, [[job, name]]]
-    for files, parts in TESTS.items():
-        for part in range(parts):
-            together[f"test {files}, {part + 1} of {parts}"] = ["tests", files, part, parts]
-    steps_first = dict(sorted(compiled.items(), key=lambda item: "step" not in item[0]))
-    return together, {f"test {ALONE}": ["tests", ALONE]} | alone | steps_first
+        for name in case.contenders:
+            compiles = name.startswith(COMPILERS)
+            if job.startswith("step"):
+                timed[job].append([job, name])
+                if compiles or name == "advfast":
+                    warmed[f"{job}: {name}"].append([job, name])
+            elif compiles:
+                warmed["compiled ops"].append([job, name])
+            else:
+                timed["retrieval" if job in ("map", "search") else "ops"].append([job, name])
+    timed["compiled ops"] = warmed["compiled ops"]
+    # These only fill Inductor's cache: their time is taken later, on a quiet GPU.
+    together |= {f"warm {name}": ["timings", tiny, pairs] for name, pairs in warmed.items()}
+    alone = {f"time {name}": ["timings", tiny, pairs] for name, pairs in timed.items()}
+    return together, {f"test {ALONE}": ["tests", ALONE]} | alone
 
 
 def main(argv=None):
@@ -224,13 +231,15 @@ def main(argv=None):
         args.out.write_text(json.dumps(report, indent=1))
 
     save()
-    with ThreadPoolExecutor(workers) as pool:
-        run = partial(run_job, deadline=now + SIDE_BY_SIDE * (end - now))
+    stop = threading.Event()
+    with ThreadPoolExecutor(workers) as pool, ExitStack() as stack:
+        stack.callback(stop.set)  # Ctrl-C reaches neither the threads nor their processes
+        run = partial(run_job, deadline=now + SIDE_BY_SIDE * (end - now), stop=stop)
         for name, found in zip(together, pool.map(run, together, together.values()), strict=True):
             results += [] if name.startswith("warm") else found
             save()
     for name, job in alone.items():
-        results += run_job(name, job, end)
+        results += run_job(name, job, end, threading.Event())
         save()
     for target in report["targets"]:
         print(f"{target['name']:32}{target['value']:8.2f}  {'met' if target['met'] else 'MISSED'}")

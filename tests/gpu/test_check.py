@@ -1,6 +1,7 @@
 """gpu-check's own workings, rehearsed on a few of its jobs."""
 
 import json
+import threading
 import time
 from pathlib import Path
 
@@ -26,10 +27,10 @@ def test_it_goes_on_past_a_failure_and_a_crash(tmp_path, monkeypatch):
     (tmp_path / "test_toy.py").write_text(TOY_TESTS)
     monkeypatch.setattr(check, "TESTS", {str(tmp_path / "test_toy.py"): 1})
     out = tmp_path / "check.json"
-    assert check.main(["--rehearse", "--out", str(out), "--only", "toy|time map"]) == 1
+    assert check.main(["--rehearse", "--out", str(out), "--only", "toy|time retrieval"]) == 1
     report = json.loads(out.read_text())
     outcomes = [row["outcome"] for row in report["results"]]
-    assert outcomes == ["passed", "failed", "skipped", "failed", "timed", "timed"]
+    assert outcomes == ["passed", "failed", "skipped", "failed", *["timed"] * 4]
     assert "1 == 2" in report["results"][1]["detail"]
     assert report["rehearsal"]
     assert not report["targets"]
@@ -38,7 +39,8 @@ def test_it_goes_on_past_a_failure_and_a_crash(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("seconds", [-1, 0.2])
 def test_a_job_ends_at_the_deadline(seconds):
-    (result,) = check.run_job("slow", ["tests", "gpu/test_replay.py"], time.time() + seconds)
+    job = ["tests", "gpu/test_replay.py"]
+    (result,) = check.run_job("slow", job, time.time() + seconds, threading.Event())
     assert result["outcome"] == "unfinished"
 
 

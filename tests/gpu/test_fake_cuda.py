@@ -98,8 +98,13 @@ def test_a_step_stays_on_the_gpu_and_reads_nothing(on_fake_cuda, name):
 def test_the_audit_sees_the_host(on_fake_cuda):
     mode, *_ = on_fake_cuda("pattern")
     with mode:
-        x = torch.ones(3, device=CUDA)
-        for work in (x.cpu, lambda: x * torch.rand(3).to(CUDA), lambda: x[torch.arange(2)]):
+        x, count = torch.ones(3, device=CUDA), torch.zeros(())
+        for work in (
+            x.cpu,
+            lambda: x * torch.rand(3).to(CUDA),
+            lambda: x[torch.arange(2)],
+            lambda: x * count.add_(1),
+        ):
             (watch := Audit(CUDA)).run(work)
             assert "the host" in watch.fault
 
