@@ -20,6 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -209,10 +210,12 @@ def main(argv=None):
         workers = max(1, min(workers, torch.cuda.mem_get_info()[1] // JOB_BYTES))
     elif not args.rehearse:
         sys.exit("gpu-check needs a CUDA GPU; `make gpu-rehearse` runs on the CPU")
+    else:
+        os.environ["TRITON_INTERPRET"] = "1"  # a job imports Triton before conftest.py sets this
     report = {
         "format_version": 1,
         "rehearsal": args.rehearse,
-        "environment": bench.environment(device),
+        "environment": bench.environment(device) | {"triton": version("triton")},
     }
     together, alone = (
         {name: job for name, job in group.items() if re.search(args.only, name)}
