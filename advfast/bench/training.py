@@ -24,9 +24,10 @@ from advfast.ops import sample_views, use_backend
 from advfast.training import loop
 from advfast.training.hardware import pick_device, pick_dtype
 from advfast.training.stepper import RECORDED, Stepper
+from advfast.transfer.fitting import fitted
 from advfast.transfer.generator import Generator
 from advfast.transfer.method import GeneratorMethod
-from advfast.transfer.recipes import Recipe, make_recipe
+from advfast.transfer.recipes import DEFAULT_LENGTHS, Recipe, make_recipe
 from advfast.transfer.train import METHODS
 
 _TARGET = 0
@@ -121,7 +122,10 @@ def step(
 ) -> Case:
     """By default the batch is the recipe's, and the size the surrogate's."""
     check_counts(batch=batch, size=size)
-    settings, _ = make_recipe(method, recipe, {"batch_size": batch} if batch else {})
+    changes = {"batch_size": batch} if batch else {}
+    settings, _ = make_recipe(method, recipe, changes)
+    if recipe == "fast":
+        settings = fitted(settings, changes, DEFAULT_LENGTHS[recipe], 0, 1, 1, pick_device(device))
     setup, models = (
         _Setup(pick_device(device), method, settings, surrogate, size),
         listed(surrogate),

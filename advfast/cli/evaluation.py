@@ -13,8 +13,12 @@ from advfast.cli.transfer import MODEL, TARGET
 from advfast.eps import parse_eps
 
 _UNTRAINED = "or mim, dim, noise or clean, which need no training"
-Target = Annotated[str | None, option(f"For methods that need no training. {TARGET}")]
-Surrogate = Annotated[str | None, option("For the same. [default: the first run's, or resnet50]")]
+Target = Annotated[
+    str | None, option(f"Among a run's targets, or for methods that need no training. {TARGET}")
+]
+Surrogate = Annotated[
+    str | None, option("For methods that need no training. [default: the first run's, or resnet50]")
+]
 Skip = Annotated[bool, option("Leave out images that cannot be read.", "--skip-unreadable")]
 Iterations = Annotated[int | None, option("Of mim and dim; 20 is quick. [default: 300]")]
 
@@ -50,12 +54,13 @@ def export(
     out: Annotated[Path, option("A new .pt2 file.")],
     eps: o.Eps = "16/255",
     size: Annotated[int | None, option("Side of its images. [default: the run's]")] = None,
+    target: Annotated[str | None, option("One of the run's targets, if it has several.")] = None,
 ) -> None:
     """Save a generator as a torch.export program, which runs without advfast."""
     budget = parse_eps(eps)
     from advfast import transfer
 
-    print(f"wrote {transfer.export(run, out, eps=budget, size=size)}")
+    print(f"wrote {transfer.export(run, out, eps=budget, size=size, target=target)}")
 
 
 def evaluate(

@@ -16,11 +16,13 @@ TARGET = "Class index, wnid or name; none for an untargeted attack."
 def train(
     method: Annotated[str, typer.Argument(help="cbla, gap, cda, ttp, m3d or pattern")],
     data: o.Data,
-    target: Annotated[str, option(TARGET)],
+    target: Annotated[str, option(f"{TARGET} Several, by commas, share one generator.")],
     out: Annotated[Path, option("Folder for the run. An unfinished one is resumed.")],
     surrogate: Annotated[str, option(f"A {MODEL}; or several, by commas.")] = "resnet50",
     recipe: Annotated[str, option("paper (15 epochs) or fast (10 minutes).")] = "paper",
-    target_data: Annotated[Path | None, option("Target-class images, for ttp and m3d.")] = None,
+    target_data: Annotated[
+        Path | None, option("Target-class images: for ttp and m3d, or to start fast from.")
+    ] = None,
     max_images: Annotated[int | None, option("Train on a seeded subset of this size.")] = None,
     epochs: o.Epochs = None,
     steps: o.Steps = None,
@@ -32,7 +34,7 @@ def train(
     strength: Annotated[float | None, option("Of the colour jitter; 1 is TTP's.")] = None,
     crop: Annotated[float | None, option("Least area that the appearance view keeps.")] = None,
     fade: Annotated[float | None, option("Contrast of the images as training starts.")] = None,
-    generator: Annotated[str | None, option("unet or resnet.")] = None,
+    generator: Annotated[str | None, option("unet, resnet or shallow.")] = None,
     width: Annotated[int | None, option("Channels in the generator's first layer.")] = None,
     batch_size: o.BatchSize = None,
     accumulate: o.Accumulate = 1,
@@ -49,6 +51,7 @@ def train(
         crop=crop, fade=fade, generator=generator, width=width, batch_size=batch_size, lr=lr,
     )  # fmt: skip
     from advfast import transfer
+    from advfast.transfer.targets import listing
 
     attack = transfer.train(
         method, data=data, target=target, out=out, surrogate=surrogate, recipe=recipe,
@@ -56,7 +59,9 @@ def train(
         target_data=target_data, max_images=max_images, accumulate=accumulate, snapshots=snapshots,
         decoder=decoder, **given(checkpoint_every=checkpoint_every), **changes,
     )  # fmt: skip
-    print(f"saved {attack.method}, recipe {attack.recipe}, target {attack.target} in {out}")
+    print(
+        f"saved {attack.method}, recipe {attack.recipe}, target {listing(attack.targets)} in {out}"
+    )
 
 
 def import_checkpoint(

@@ -11,13 +11,13 @@ def _norm_relu(channels: int) -> list[nn.Module]:
     return [nn.BatchNorm2d(channels), nn.ReLU(inplace=True)]
 
 
+def _conv(inputs: int, outputs: int, stride: int = 1, dilation: int = 1) -> list[nn.Module]:
+    layer = nn.Conv2d(inputs, outputs, 3, stride, dilation, dilation, bias=False)
+    return [layer, *_norm_relu(outputs)]
+
+
 def _double_conv(inputs: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(
-        nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
-        *_norm_relu(outputs),
-        nn.Conv2d(outputs, outputs, 3, padding=1, bias=False),
-        *_norm_relu(outputs),
-    )
+    return nn.Sequential(*_conv(inputs, outputs), *_conv(outputs, outputs))
 
 
 class UNet(nn.Module):
@@ -46,6 +46,28 @@ class UNet(nn.Module):
     @staticmethod
     def image(scores: Tensor) -> Tensor:
         return scores.float().sigmoid()
+
+
+class ShallowNet(nn.Module):
+    """Two levels, and a view about 20 px wide, so that windows teach it what whole images do."""
+
+    def __init__(self, width: int = 16, inputs: int = 3) -> None:
+        super().__init__()
+        self.fine = nn.Sequential(*_conv(inputs, width))
+        self.coarse = nn.Sequential(
+            *_conv(width, 2 * width, stride=2),
+            *_conv(2 * width, 2 * width),
+            *_conv(2 * width, 2 * width, dilation=2),
+            nn.ConvTranspose2d(2 * width, width, 2, stride=2),
+        )
+        self.merge = nn.Sequential(*_conv(2 * width, width))
+        self.head = nn.Conv2d(width, 3, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        fine = self.fine(x)
+        return self.head(self.merge(torch.cat([fine, cropped(self.coarse(fine), fine)], dim=1)))
+
+    image = staticmethod(UNet.image)
 
 
 class _Residual(nn.Module):

@@ -21,11 +21,12 @@ from advfast.training.loop import Length
 from advfast.training.progress import announce
 from advfast.training.run import WEIGHTS
 from advfast.transfer import Attack, iterative, train
-from advfast.transfer.adversary import Adversary, target_index
+from advfast.transfer.adversary import Adversary
 from advfast.transfer.lookup import UNTRAINED, untrained
 from advfast.transfer.recipes import DEFAULT_LENGTHS, Recipe, make_recipe
 from advfast.transfer.scorer import Scorer
 from advfast.transfer.store import FOLDER, digest, write_evaluations
+from advfast.transfer.targets import target_index
 from advfast.transfer.train import METHODS, extra_inputs
 
 MAX_CELLS = 100_000
@@ -128,7 +129,7 @@ class _Study:
             data, photos = self.folder(path), self.folder(examples) if examples else None
             _, labels = extra_inputs(method, data, data, photos, target, classes)
             decisive = [
-                asdict(recipe), title, asdict(length), self.content(path), labels,
+                recipe.record(), title, asdict(length), self.content(path), labels,
                 examples and self.content(examples),
                 {k: options.get(k) for k in ("max_images", "snapshots", "accumulate")},
             ]  # fmt: skip

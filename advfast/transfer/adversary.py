@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from advfast.data.classes import class_index
 from advfast.errors import InputError
 from advfast.ops.checks import check_images
 from advfast.ops.quantise import quantise
@@ -51,11 +50,6 @@ class Adversary(ABC):
 
     @abstractmethod
     def perturb(self, clean: Tensor, eps: float, labels: Tensor | None) -> Tensor: ...
-
-
-def target_index(target: int | str | None, classes: int) -> int | None:
-    """None or "none" is untargeted."""
-    return None if str(target).strip().lower() == "none" else class_index(str(target), classes)
 
 
 def draws_for(images: Tensor, seed: int) -> list[torch.Generator]:

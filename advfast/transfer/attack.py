@@ -1,39 +1,66 @@
 """A trained generator, with what it was trained for."""
 
+import copy
+from functools import cached_property
 from pathlib import Path, PurePath
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from advfast.errors import InputError
 from advfast.models.frozen import freeze
 from advfast.training.hardware import pick_device
 from advfast.training.run import open_run
 from advfast.transfer.adversary import Adversary
 from advfast.transfer.generator import Generator
 from advfast.transfer.recipes import Recipe
+from advfast.transfer.targets import Target, listing, only_target, target_index
 
 KIND = "transfer"
 
 
 class Attack(Adversary):
-    """The run in `folder`. Call it on images in [0, 1] to get adversarial ones."""
+    """The run in `folder`. Call it on images in [0, 1] to get adversarial ones.
+
+    A run with several `targets` must first be aimed at one: `attack.aimed(99)(images)`.
+    """
 
     def __init__(self, folder: str | Path, device: str | torch.device | None = None) -> None:
         self.folder, self.device = Path(folder), pick_device(device)
         self.name = str(self.folder)
         with open_run(self.folder, KIND) as (settings, weights):
             self.method, self.recipe = settings["method"], settings["recipe_title"]
-            self.target, self.classes = settings["target"], settings["classes"]
+            target, self.classes = settings["target"], settings["classes"]
+            self.targets: list[int | None] = target if isinstance(target, list) else [target]
+            self.aims = self.targets  # those that are still to choose from
             self.size, self.surrogate = settings["size"], settings["surrogate"]
             self.seed = settings["seed"]
             if data := settings["data"]:  # an imported run has none
                 self.training_set = f"{PurePath(data['folder']).name} ({data['images']:,})"
                 (self.length,) = [(n, unit) for unit, n in settings["length"].items() if n]
             with torch.device("meta"):  # no weights are drawn only to be replaced
-                self.generator = Generator(Recipe(**settings["recipe"]), self.size)
+                self.generator = Generator(
+                    Recipe(**settings["recipe"]), self.size, len(self.targets)
+                )
             self.generator.to_empty(device=self.device).load_state_dict(weights)
         self.generator.eval().requires_grad_(False)
         self._frozen = freeze(self.generator.network) if self.generator.network else None
 
+    @cached_property
+    def target(self) -> int | None:  # type: ignore[override]
+        return only_target(self.name, self.aims)
+
+    def aimed(self, target: Target) -> Self:
+        """The same generator, for this one of its targets."""
+        index = target_index(target, self.classes)
+        if index not in self.targets:
+            raise InputError(
+                f"{self.name} was trained for its own target, {listing(self.targets)}, not {target}"
+            )
+        twin = copy.copy(self)
+        twin.target, twin.aims = index, [index]
+        return twin
+
     def perturb(self, clean: Tensor, eps: float, labels: Tensor | None) -> Tensor:
-        return self.generator(clean, eps, self._frozen)
+        return self.generator(clean, eps, self._frozen, slots=self.targets.index(self.target))

@@ -18,12 +18,15 @@ LOSSES: dict[str, Loss] = {
 
 
 class Cbla(GeneratorMethod):
+    conditional = True
+
     def loss(self, batch: Tensor, done: Done) -> Tensor:
-        clean = self.faded(batch, done)
-        adversarial = self.generated(clean)
+        clean = self.shown(batch, done)
+        slots = self.slots(clean)
+        adversarial = self.generated(clean, slots)
         logits = (self._on_views if self.recipe.views == "sic" else self.surrogate)(adversarial)
-        # The sum of each view's mean.
-        return len(logits) // len(clean) * self.aimed(LOSSES[self.recipe.loss], logits, clean)
+        mean = self.aimed(LOSSES[self.recipe.loss], logits, clean, slots)
+        return len(logits) // len(clean) * mean  # the sum of each view's mean
 
     def _on_views(self, images: Tensor) -> Tensor:
         model, params, count = self.surrogate, self.view_params(images), len(images)

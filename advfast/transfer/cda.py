@@ -9,7 +9,7 @@ from advfast.transfer.method import GeneratorMethod, cross_entropy
 
 class Cda(GeneratorMethod):
     def loss(self, batch: Tensor, done: Done) -> Tensor:
-        clean = self.faded(batch, done)
+        clean = self.shown(batch, done)
         with torch.no_grad():
             before = self.surrogate(clean).float()
         change, predicted = self.surrogate(self.generated(clean)) - before, before.argmax(1)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from advfast.ops.uploads import upload
-from advfast.transfer.adversary import Adversary, draws_for, target_index
+from advfast.transfer.adversary import Adversary, draws_for
+from advfast.transfer.targets import target_index
 
 METHODS = ("clean", "noise")
 

@@ -15,6 +15,7 @@ from advfast.transfer.iterative import Iterative
 from advfast.transfer.lookup import AttackLike, as_attacks
 from advfast.transfer.results import Evaluation
 from advfast.transfer.scorer import Scorer
+from advfast.transfer.targets import Targets, only_target
 
 
 def evaluate(
@@ -29,7 +30,7 @@ def evaluate(
     saved: str | Path | None = None,
     max_images: int | None = None,
     skip_unreadable: bool = False,
-    target: int | str | None = None,
+    target: Targets = None,
     surrogate: Classifiers | None = None,
     iterations: int | None = None,
     seed: int = 0,
@@ -38,8 +39,9 @@ def evaluate(
     precision: str = "fp32",
     progress: bool = True,
 ) -> list[Evaluation]:
-    """A result for each run, each `eps`, and no defence and then each of `defences`.
+    """A result for each run, target and `eps`, with no defence and then each of `defences`.
 
+    `target` chooses among the targets of a run that has several; by default all are scored.
     A run may also be "mim", "dim", "noise" or "clean", which take `iterations`, `target` ("none" is
     untargeted) and `surrogate`, by default the first trained run's. With `adapt`, mim and dim
     attack through each defence. `quality` adds SSIM, LPIPS and L2.
@@ -54,6 +56,8 @@ def evaluate(
         raise InputError("give at least one run and eps, and exactly one with saved images")
     where, folder = pick_device(device), ImageFolder(data, max_images=max_images, seed=seed)
     attacks = as_attacks(runs, where, target, surrogate, iterations, seed)
+    if saved is not None:
+        only_target(attacks[0].name, [attack.target for attack in attacks])
     if adapt and (saved or not defences or not any(isinstance(a, Iterative) for a in attacks)):
         raise InputError("only mim and dim can adapt, to defences, and not from saved images")
     scorer = Scorer(

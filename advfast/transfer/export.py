@@ -13,18 +13,20 @@ from advfast.ops.checks import MAX_SIDE
 from advfast.ops.quantise import budget_levels, rounded
 from advfast.transfer.adversary import DEFAULT_EPS
 from advfast.transfer.attack import Attack
+from advfast.transfer.targets import Target
 
 
 class _Program(nn.Module):
     def __init__(self, attack: Attack, eps: float) -> None:
         super().__init__()
         self.generator, self.eps = frozen_copy(attack.generator).cpu(), eps
+        self.slot = attack.targets.index(attack.target)
         self.generator.to(memory_format=torch.contiguous_format)  # as saved weights must be
 
     def forward(self, images: Tensor) -> Tensor:
         torch._assert_async(((images >= 0) & (images <= 1)).all(), "images must lie in [0, 1]")
         clean = images.float()
-        return rounded(self.generator(clean, self.eps), clean, self.eps) / 255
+        return rounded(self.generator(clean, self.eps, slots=self.slot), clean, self.eps) / 255
 
 
 def export(
@@ -33,11 +35,12 @@ def export(
     *,
     eps: float = DEFAULT_EPS,
     size: int | tuple[int, int] | None = None,
+    target: Target = None,
 ) -> Path:
     """Write a `torch.export` program to `out`, a new .pt2 file, and return its path.
 
     It maps any number of images in [0, 1] to adversarial ones as `Attack` does. `eps` and `size`,
-    by default the run's, are fixed in it.
+    by default the run's, are fixed in it, as is the `target` of a run that has several.
     """
     budget_levels(eps)
     out = Path(out)
@@ -46,6 +49,7 @@ def export(
     if out.exists():
         raise InputError(f"{out} exists already: choose another name")
     attack = run if isinstance(run, Attack) else Attack(run, "cpu")
+    attack = attack if target is None else attack.aimed(target)
     size = attack.size if size is None else size
     sides = (size, size) if isinstance(size, int) else size
     if len(sides) != 2 or not all(8 <= side <= MAX_SIDE for side in sides):

@@ -17,6 +17,6 @@ def log_cross_entropy(logits: Tensor, classes: int | Tensor) -> Tensor:
 
 class Gap(GeneratorMethod, WholeBatch):
     def loss(self, batch: Tensor, done: Done) -> Tensor:
-        clean = self.faded(batch, done)
+        clean = self.shown(batch, done)
         logits = self.in_pieces(lambda x: self.surrogate(self.generated(x)), clean)
-        return self.aimed(log_cross_entropy, logits, clean)
+        return self.aimed(log_cross_entropy, logits, clean, 0)

@@ -16,6 +16,7 @@ from advfast.training.hardware import pick_device
 from advfast.training.progress import progress as show
 from advfast.transfer.adversary import DEFAULT_EPS
 from advfast.transfer.lookup import AttackLike, as_attacks
+from advfast.transfer.targets import only_target
 
 
 def default_batch_size(device: torch.device, size: int) -> int:
@@ -42,11 +43,15 @@ def generate(
     """Write `out/<relative path>.png` for each image in `data`, and return those paths.
 
     The budget holds exactly against the preprocessed images, which `clean_out` saves. No file is
-    ever replaced. `run` may be a method that needs no training, as in `evaluate`.
+    ever replaced. `run` may be a method that needs no training, as in `evaluate`. `target`
+    also chooses one of a run's several targets.
     """
     budget_levels(eps)
     folder = ImageFolder(data)
-    (attack,) = as_attacks([run], pick_device(device), target, surrogate, iterations, seed)
+    attack, *_ = attacks = as_attacks(
+        [run], pick_device(device), target, surrogate, iterations, seed
+    )
+    target = only_target(attack.name, [each.target for each in attacks])
     truth = folder.labels(attack.classes) if attack.uses_labels else None
     roots = [Path(root) for root in (out, clean_out) if root is not None]
     if len({root.resolve() for root in roots}) < len(roots):
@@ -55,7 +60,9 @@ def generate(
         if root.resolve().is_relative_to(folder.root.resolve()):
             raise InputError(f"{root} lies within {data}, so its files would count as data")
     paths = [[root / name for name in folder.png_names()] for root in roots]
-    ranks.check_same("attacks or images", [attack.name, eps, len(folder), list(map(str, roots))])
+    ranks.check_same(
+        "attacks or images", [attack.name, target, eps, len(folder), list(map(str, roots))]
+    )
     with ranks.together():  # so that no rank writes while another still looks
         if taken := next((path for group in paths for path in group if path.exists()), None):
             raise InputError(f"{taken} exists already: choose another folder")

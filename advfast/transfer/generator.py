@@ -1,70 +1,132 @@
 """From clean images to adversarial ones within a budget, differentiably."""
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from advfast.models.fused import fused
-from advfast.models.generators import ResNetGenerator, UNet
+from advfast.models.generators import ResNetGenerator, ShallowNet, UNet
 from advfast.ops import smooth_project
 from advfast.ops.uploads import per_channel
 from advfast.transfer.recipes import Recipe
+from advfast.transfer.tiles import Tiles, detail
 
-# Smoothing shrinks a perturbation, so it is drawn larger than the budget and then projected.
-_OVERSHOOT = 2.0
+# A perturbation is drawn larger than the budget and then projected, since tanh never reaches its
+# bounds, and smoothing shrinks it further.
+_OVERSHOOT = {"delta": 2.0, "tile": 1.2}
 _IMAGENET_MEAN_STD = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+_KEY_SIDE = 16
 
 Network = Callable[[Tensor], Tensor]
 
 
 class Generator(nn.Module):
-    """A network followed by smoothing, projection and clipping. It predicts one of three things.
+    """A network followed by smoothing, projection and clipping. It predicts one of four things.
 
     image: the whole image, as in the paper.
     scaled: a perturbation that is stretched until each channel's peak is eps, as in GAP.
     delta: a learned pattern at three scales, plus any network's correction, which starts at 0.
+    tile: the same with a small pattern that repeats.
+
+    Each of several `targets` has a pattern of its own, which also tells the network the target.
+    The first two kinds get a small tile for that purpose alone.
     """
 
-    def __init__(self, recipe: Recipe, size: int) -> None:
+    def __init__(self, recipe: Recipe, size: int, targets: int = 1) -> None:
         super().__init__()
-        self.predicts, self.sigma = recipe.predicts, recipe.sigma
-        delta = self.predicts == "delta"
-        self.network = _network(recipe, inputs=6 if delta else 3)
-        sides = [max(size >> level, 1) for level in range(3)] if delta else []
-        self.patterns = nn.ParameterList(torch.zeros(1, 3, side, side) for side in sides)
-        if delta and self.network:
+        self.predicts, self.sigma, self.size = recipe.predicts, recipe.sigma, size
+        corrects, keyed = self.predicts in _OVERSHOOT, targets > 1
+        inputs = 9 if self.predicts == "tile" else 6 if corrects or keyed else 3
+        self.network, self.patterns = _network(recipe, inputs), nn.ParameterList()
+        if self.predicts == "delta":
+            sides = [max(size >> level, 1) for level in range(3)]
+            self.patterns.extend(torch.zeros(targets, 3, side, side) for side in sides)
+        elif self.predicts == "tile":
+            self.patterns = Tiles(targets, min(recipe.tile or size, size))
+        elif keyed:
+            self.patterns = Tiles(targets, _KEY_SIDE)
+            nn.init.normal_(self.patterns[0])
+        if corrects and self.network is not None:
             for parameter in self.network.head.parameters():
                 nn.init.zeros_(parameter)
         self.to(memory_format=torch.channels_last)
 
-    def forward(self, clean: Tensor, eps: float, frozen: Network | None = None) -> Tensor:
-        """`frozen` stands in for the network, once that is trained."""
-        network = frozen or (partial(fused, self.network) if self.network else None)
-        if self.predicts == "delta":
-            candidate = clean + _OVERSHOOT * eps * self._scores(clean, network).tanh()
+    def forward(
+        self,
+        clean: Tensor,
+        eps: float,
+        frozen: Network | None = None,
+        *,
+        slots: int | Tensor = 0,
+        corrected: bool = True,
+    ) -> Tensor:
+        """`slots` are places in the list of targets. `frozen` stands in for the network, once that
+        is trained. Unless `corrected`, a pattern goes without the network."""
+        corrected = corrected and self.network is not None
+        if self.predicts in _OVERSHOOT:
+            scores = self._delta if self.predicts == "delta" else self._tile
+            candidate = clean + scores(clean, eps, frozen, slots, corrected)
             return smooth_project(candidate, clean, eps, sigma=self.sigma, smooth="delta")
-        assert self.network is not None  # Dynamo cannot assert a module's truth
-        assert network is not None
+        key = [self.patterns.over(clean, slots)] if isinstance(self.patterns, Tiles) else []
         if self.predicts == "image":
-            return smooth_project(self.network.image(network(clean)), clean, eps, sigma=self.sigma)
+            assert isinstance(self.network, UNet | ResNetGenerator | ShallowNet)
+            image = self.network.image(self._run(frozen, clean, *key))
+            return smooth_project(image, clean, eps, sigma=self.sigma)
         mean, std = (per_channel(values, clean) for values in _IMAGENET_MEAN_STD)
-        delta = network((clean - mean) / std).float().tanh()
+        delta = self._run(frozen, (clean - mean) / std, *key).float().tanh()
         peak = delta.detach().abs().amax((2, 3), keepdim=True).clamp(min=1e-12)
         return smooth_project(clean + eps / peak * delta, clean, eps, sigma=None)
 
-    def _scores(self, clean: Tensor, network: Network | None) -> Tensor:
-        layers = [F.interpolate(layer, clean.shape[2:], mode="bilinear") for layer in self.patterns]
-        pattern = sum(layers[1:], layers[0])
-        if network is None:
-            return pattern
-        seen = torch.cat([2 * clean - 1, pattern.tanh().expand_as(clean)], dim=1)
-        return pattern + network(seen.contiguous(memory_format=torch.channels_last))
+    def _delta(
+        self,
+        clean: Tensor,
+        eps: float,
+        frozen: Network | None,
+        slots: int | Tensor,
+        corrected: bool,
+    ) -> Tensor:
+        chosen = [
+            layer[slots : slots + 1] if isinstance(slots, int) else layer.index_select(0, slots)
+            for layer in self.patterns
+        ]
+        layers = [F.interpolate(layer, clean.shape[2:], mode="bilinear") for layer in chosen]
+        scores = sum(layers[1:], layers[0])
+        if corrected:
+            scores = scores + self._run(frozen, 2 * clean - 1, scores.tanh())
+        return _OVERSHOOT["delta"] * eps * scores.tanh()
+
+    def _tile(
+        self,
+        clean: Tensor,
+        eps: float,
+        frozen: Network | None,
+        slots: int | Tensor,
+        corrected: bool,
+    ) -> Tensor:
+        assert isinstance(self.patterns, Tiles)
+        # A window may lie anywhere on the tiles.
+        window = self.training and clean.shape[2] < self.size
+        pattern = self.patterns.over(clean, slots, shifted=window)
+        steps = _OVERSHOOT["tile"] * pattern
+        if corrected:
+            # Texture as faint as the budget can be erased, so the network sees it magnified.
+            texture = (detail(clean, 3) / eps).tanh()
+            steps = steps + self._run(frozen, 2 * clean - 1, texture, pattern.detach())
+        return eps * steps
+
+    def _run(self, frozen: Network | None, x: Tensor, *others: Tensor) -> Tensor:
+        if others:
+            x = torch.cat([x, *(other.expand_as(x) for other in others)], dim=1)
+            x = x.contiguous(memory_format=torch.channels_last)
+        assert self.network is not None
+        return fused(self.network, x) if frozen is None else frozen(x)
 
 
-def _network(recipe: Recipe, inputs: int) -> UNet | ResNetGenerator | None:
+def _network(recipe: Recipe, inputs: int) -> UNet | ResNetGenerator | ShallowNet | None:
     if recipe.generator == "resnet":
         return ResNetGenerator(recipe.width, inputs, recipe.dropout)
+    if recipe.generator == "shallow":
+        return ShallowNet(recipe.width, inputs)
     return UNet(recipe.width, inputs) if recipe.generator == "unet" else None

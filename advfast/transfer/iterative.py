@@ -10,9 +10,10 @@ from advfast.errors import InputError
 from advfast.models.ensemble import Classifiers, Surrogate, load_surrogate
 from advfast.ops.uploads import upload
 from advfast.training.hardware import pick_device, pick_dtype
-from advfast.transfer.adversary import Adversary, target_index
+from advfast.transfer.adversary import Adversary
 from advfast.transfer.defences import NO_DEFENCE, Defence, resize_and_pad
 from advfast.transfer.method import cross_entropy
+from advfast.transfer.targets import target_index
 
 METHODS = ("mim", "dim")
 ITERATIONS = {"paper": 300, "fast": 20}

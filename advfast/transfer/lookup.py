@@ -12,6 +12,7 @@ from advfast.training.run import SETTINGS
 from advfast.transfer import controls, iterative
 from advfast.transfer.adversary import Adversary
 from advfast.transfer.attack import Attack
+from advfast.transfer.targets import Targets, target_indices
 
 UNTRAINED = (*iterative.METHODS, *controls.METHODS)
 
@@ -37,40 +38,61 @@ def untrained(
 def as_attacks(
     runs: Sequence[AttackLike],
     device: torch.device,
-    target: int | str | None = None,
+    target: Targets = None,
     surrogate: Classifiers | None = None,
     iterations: int | None = None,
     seed: int = 0,
 ) -> list[Adversary]:
-    """Named methods take any `target` and `surrogate` that is not given from the first run."""
+    """An attack for each run and each of its targets, among which `target` chooses.
+
+    Named methods take any `target` and `surrogate` that is not given from the first run.
+    """
     opened = [_opened(run, device) for run in runs]
     names = {run for run in opened if isinstance(run, str)}
-    if not names and (target is not None or surrogate is not None):
-        raise InputError(f"a run has its own target and surrogate, unlike {', '.join(UNTRAINED)}")
+    if not names and surrogate is not None:
+        raise InputError(f"a run has its own surrogate, unlike {', '.join(UNTRAINED)}")
     if iterations is not None and names.isdisjoint(iterative.METHODS):
         raise InputError(f"iterations are for {' and '.join(iterative.METHODS)}")
     first = next((run for run in opened if isinstance(run, Adversary)), None)
-    if names and target is None:
-        if first is None:
-            raise InputError(f"{min(names)} needs a target: a class, or none to be untargeted")
-        target = first.target
+    if names and target is None and first is None:
+        raise InputError(f"{min(names)} needs a target: a class, or none to be untargeted")
+
+    def aims(classes: int) -> list[int | None]:
+        if target is None and first:
+            return [attack.target for attack in _aimed(first, None)]
+        return target_indices(target, classes)
 
     model: Surrogate | None = None
-    attacks = []
+    attacks: list[Adversary] = []
     for run in opened:
         if isinstance(run, Adversary):
-            attacks.append(run)
+            # Beside a named method, the target is that one's, unless the run offers a choice.
+            attacks += _aimed(run, None if names and not _open_choice(run) else target)
         elif run in controls.METHODS and first and surrogate is None:
-            attacks.append(
-                controls.Control(
-                    run, target, first.size, first.classes, first.surrogate, seed, device
-                )
-            )
+            attacks += [
+                controls.Control(run, aim, first.size, first.classes, first.surrogate, seed, device)
+                for aim in aims(first.classes)
+            ]
         else:
             model = model or _surrogate(surrogate, first, device)
             count = iterative.ITERATIONS["paper"] if iterations is None else iterations
-            attacks.append(untrained(run, target, model, count, seed, device))
+            attacks += [
+                untrained(run, aim, model, count, seed, device) for aim in aims(model.classes)
+            ]
     return attacks
+
+
+def _open_choice(run: Adversary) -> bool:
+    return isinstance(run, Attack) and len(run.aims) > 1
+
+
+def _aimed(run: Adversary, target: Targets) -> list[Adversary]:
+    if isinstance(run, Attack):
+        chosen = run.aims if target is None else target_indices(target, run.classes)
+        return [run.aimed(index) for index in chosen]
+    if target is not None and target_indices(target, run.classes) != [run.target]:
+        raise InputError(f"{run.name} has its own target, {run.target}")
+    return [run]
 
 
 def _opened(run: AttackLike, device: torch.device) -> Adversary | str:

@@ -26,7 +26,11 @@ class M3d(GeneratorMethod):
     compiles = ("generated",)
 
     def __init__(
-        self, generator: Generator, surrogate: Surrogate, target: int | None, recipe: Recipe
+        self,
+        generator: Generator,
+        surrogate: Surrogate,
+        target: int | list[int] | None,
+        recipe: Recipe,
     ) -> None:
         super().__init__(generator, surrogate, target, recipe)
         if not isinstance(surrogate, FrozenClassifier):
@@ -55,7 +59,7 @@ class M3d(GeneratorMethod):
         """Means over the three views are tripled, which gives the sum of each view's mean."""
         assert self.target is not None
         clean, examples, labels = batch
-        views = self.views(self.faded(clean, done))
+        views = self.views(self.shown(clean, done))
         for _ in range(GENERATOR_UPDATES):
             first, second = self._logits(self.generated(views))
             fooling = cross_entropy(first, self.target) + cross_entropy(second, self.target)

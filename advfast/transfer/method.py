@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import AdamW, Optimizer
 
 from advfast.models.ensemble import Surrogate
+from advfast.models.windows import on_windows, takes_windows
 from advfast.ops import sample_views, sic_views
 from advfast.ops.precision import autocast
 from advfast.training.hardware import loss_scaler
@@ -16,9 +17,13 @@ from advfast.training.loop import cosine_decay, faded
 from advfast.training.method import Done, Method
 from advfast.transfer.generator import Generator
 from advfast.transfer.recipes import Recipe
+from advfast.transfer.tiles import random_windows
 
 # Without weight decay, tanh saturates early and the pattern stays the first texture that it found.
-_PATTERN = {"lr": 0.25, "betas": (0.0, 0.99), "weight_decay": 0.15, "eps": 1e-12}
+_PATTERN: dict[str, Any] = {"lr": 0.25, "betas": (0.0, 0.99), "weight_decay": 0.15, "eps": 1e-12}
+_TILE = _PATTERN | {"lr": 0.07, "weight_decay": 0.1}
+# A network that joins a tile from the start also keeps it on its first texture.
+_TILE_ALONE = 0.3
 
 Loss = Callable[[Tensor, int | Tensor], Tensor]
 
@@ -34,35 +39,67 @@ def cross_entropy(logits: Tensor, classes: int | Tensor) -> Tensor:
 
 
 class GeneratorMethod(Method):
-    """A `target` of None is untargeted: away from what the surrogate calls the clean image."""
+    """A `target` of None is untargeted: away from what the surrogate calls the clean image.
+
+    Several targets take turns within each batch.
+    """
 
     needs_examples = False  # photos of the target class
     needs_labels = False
+    conditional = False  # whether it takes several targets
 
     def __init__(
-        self, generator: Generator, surrogate: Surrogate, target: int | None, recipe: Recipe
+        self,
+        generator: Generator,
+        surrogate: Surrogate,
+        target: int | list[int] | None,
+        recipe: Recipe,
     ) -> None:
-        self.generator, self.surrogate = generator.train(), surrogate
-        self.target, self.recipe = target, recipe
+        self.generator, self.recipe, self.corrected = generator.train(), recipe, True
+        device, several = next(generator.parameters()).device, isinstance(target, list)
+        self.surrogate = self.whole = surrogate
+        if recipe.window and takes_windows(surrogate, recipe.window, device):
+            self.surrogate = on_windows(surrogate, recipe.window)
+        self.target = target[0] if isinstance(target, list) else target
+        self.targets = torch.tensor(target, device=device) if several else None
+        pattern = dict(_TILE if recipe.predicts == "tile" else _PATTERN)
+        if self.targets is not None:
+            # Adam moves a pattern that few batches hold by the root of their share.
+            pattern["weight_decay"] *= min(recipe.batch_size / len(self.targets), 1) ** 0.5
         groups: list[dict[str, Any]] = [
             {"params": generator.network.parameters() if generator.network else []},
-            {"params": generator.patterns.parameters(), **_PATTERN},
+            {"params": generator.patterns.parameters(), **pattern},
         ]
         self.optimizers: Sequence[Optimizer] = [
             AdamW(groups, recipe.lr, recipe.betas, weight_decay=0, fused=True)
         ]
-        self.scaler = loss_scaler(next(generator.parameters()).device, surrogate.dtype)
+        self.scaler = loss_scaler(device, surrogate.dtype)
         self.trained = torch.nn.ModuleDict({"generator": generator})
 
     def rate(self, done: float) -> float:
         return cosine_decay(done) if self.recipe.decay else 1.0
 
-    def faded(self, clean: Tensor, done: Done) -> Tensor:
+    def phase(self, done: float) -> bool:
+        waits = self.recipe.predicts == "tile" and self.generator.network is not None
+        self.corrected = not waits or done >= _TILE_ALONE
+        return self.corrected
+
+    def shown(self, clean: Tensor, done: Done) -> Tensor:
+        """What the generator is trained on: the recipe's windows, at its contrast."""
+        if self.surrogate is not self.whole:
+            clean = random_windows(clean, self.surrogate.size)
         return faded(clean, self.recipe.fade, done)
 
-    def generated(self, clean: Tensor) -> Tensor:
+    def slots(self, clean: Tensor) -> int | Tensor:
+        """Each image's place in the list of targets. A random first one keeps all shares equal."""
+        if self.targets is None:
+            return 0
+        first = torch.randint(len(self.targets), (), device=clean.device)
+        return (first + torch.arange(len(clean), device=clean.device)) % len(self.targets)
+
+    def generated(self, clean: Tensor, slots: int | Tensor = 0) -> Tensor:
         with autocast(clean.device, self.surrogate.dtype):
-            return self.generator(clean, self.recipe.eps)
+            return self.generator(clean, self.recipe.eps, slots=slots, corrected=self.corrected)
 
     def view_params(self, images: Tensor) -> Tensor:
         strength, crop = self.recipe.strength, self.recipe.crop
@@ -72,10 +109,13 @@ class GeneratorMethod(Method):
         """Plain, augmented and rotated, one after the other."""
         return sic_views(images, self.view_params(images))
 
-    def aimed(self, loss: Loss, logits: Tensor, clean: Tensor) -> Tensor:
+    def aimed(self, loss: Loss, logits: Tensor, clean: Tensor, slots: int | Tensor) -> Tensor:
         """`loss` on the target, or its negative on the clean prediction for each view."""
+        views = len(logits) // len(clean)
+        if self.targets is not None:
+            return loss(logits, self.targets[slots].repeat(views))
         if self.target is not None:
             return loss(logits, self.target)
         with torch.no_grad():
             predicted = self.surrogate(clean).argmax(1)
-        return -loss(logits, predicted.repeat(len(logits) // len(clean)))
+        return -loss(logits, predicted.repeat(views))

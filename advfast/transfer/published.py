@@ -1,6 +1,5 @@
 """The generators that the authors of TTP, M3D and CDA published, as runs."""
 
-from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -10,10 +9,10 @@ from advfast.models.classifier import ClassifierLike, FrozenClassifier
 from advfast.models.weights import load_weights
 from advfast.training import ranks
 from advfast.training.run import check_empty, new_run
-from advfast.transfer.adversary import target_index
 from advfast.transfer.attack import KIND, Attack
 from advfast.transfer.generator import Generator
 from advfast.transfer.recipes import make_recipe
+from advfast.transfer.targets import target_index
 
 METHODS = ("ttp", "m3d", "cda")
 
@@ -42,7 +41,7 @@ def import_checkpoint(
     record = {
         "method": method,
         "recipe_title": "imported",
-        "recipe": asdict(recipe),
+        "recipe": recipe.record(),
         "seed": 0,
         "target": target_index(target, model.classes),
         "classes": model.classes,

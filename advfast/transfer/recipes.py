@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from advfast.errors import InputError
-from advfast.ops.checks import check_eps
+from advfast.ops.checks import MAX_SIDE, check_eps
 from advfast.ops.sample_views import DEFAULT_STRENGTH, check_view_settings
 from advfast.training.loop import Length
 
@@ -29,6 +29,8 @@ class Recipe:
     fade: float = 1.0  # the contrast of the training images at the start
     sigma: float | None = 2.0
     dropout: float = 0.5  # in the ResNet generator
+    tile: int | None = None  # the side of a pattern that repeats; None is the image's
+    window: int | None = None  # the side of the parts of images that training sees; None is all
 
     def __post_init__(self) -> None:
         check_eps(self.eps)
@@ -36,8 +38,8 @@ class Recipe:
         for name, allowed in (
             ("loss", ("cosine", "ce", "logit")),
             ("views", ("sic", "none")),
-            ("generator", ("unet", "resnet", "none")),
-            ("predicts", ("image", "scaled", "delta")),
+            ("generator", ("unet", "resnet", "shallow", "none")),
+            ("predicts", ("image", "scaled", "delta", "tile")),
         ):
             if (value := getattr(self, name)) not in allowed:
                 raise InputError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
@@ -46,22 +48,34 @@ class Recipe:
                 raise InputError(f"{name} must be above 0, not {value}")
         if not 0 <= self.fade <= 1:
             raise InputError(f"fade must lie in [0, 1], not {self.fade}")
-        if self.generator == "none" and self.predicts != "delta":
+        if self.generator == "none" and self.predicts not in ("delta", "tile"):
             raise InputError("a generator with no network is the method `pattern`")
         if self.width > MAX_WIDTH:
             raise InputError(f"width may be at most {MAX_WIDTH}, not {self.width}")
+        for name in ("tile", "window"):
+            if (value := getattr(self, name)) is not None and not 8 <= value <= MAX_SIDE:
+                raise InputError(f"{name} must be 8 to {MAX_SIDE} pixels, not {value}")
+
+    def record(self) -> dict[str, Any]:
+        """As stored. Studies name their runs by it, so unused sizes stay out."""
+        return {k: v for k, v in asdict(self).items() if v or k not in ("tile", "window")}
 
 
 _FAST = Recipe(
     eps=16 / 255,
-    crop=0.3,
+    strength=0.5,
+    crop=0.4,
+    generator="shallow",
     width=16,
-    predicts="delta",
+    predicts="tile",
     batch_size=2,
-    lr=2e-3,
-    betas=(0.9, 0.999),
+    lr=5e-3,
+    betas=(0.9, 0.99),
     decay=True,
     fade=0.1,
+    sigma=None,
+    tile=112,
+    window=128,
 )
 _CDA = Recipe(generator="resnet", width=64, lr=2e-4, sigma=None)
 _TTP = replace(_CDA, sigma=1.0, strength=1.0, crop=0.08)
@@ -77,6 +91,7 @@ RECIPES = {
         "fast": replace(_FAST, generator="none"),
     },
 }
+SCALED = ("batch_size", "width")  # what `fast` fits to the length and the device, unless given
 DEFAULT_LENGTHS = {"paper": Length(epochs=15), "fast": Length(minutes=10)}
 _NO_VIEWS = ("loss", "views", "strength", "crop")
 _UNUSED = {
@@ -98,10 +113,14 @@ def make_recipe(method: str, name: str, changes: dict[str, Any]) -> tuple[Recipe
     base = {k: v for k, v in asdict(recipe).items() if k not in _UNUSED.get(method, ())}
     if unknown := changes.keys() - base.keys():
         raise InputError(f"unknown setting {min(unknown)!r}: {method} has {', '.join(base)}")
+    if changes.get("predicts", recipe.predicts) != "tile":
+        if changes.get("window") or changes.get("tile"):
+            raise InputError('tile and window are for predicts="tile"')
+        recipe = replace(recipe, tile=None, window=None)
     differing = [
         f"{key}={255 * value:.3g}/255" if key == "eps" else f"{key}={value}"
         for key, value in changes.items()
-        if value != base[key]
+        if value != base[key] or (name == "fast" and key in SCALED)
     ]
     if name == "paper" and "generator" in changes:  # each network has its published width
         changes = {"width": 64 if changes["generator"] == "resnet" else 32} | changes

@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -20,15 +20,17 @@ from advfast.training.identity import folder_fingerprint, probe, probe_images
 from advfast.training.job import CHECKPOINT_SECONDS, Job, Plan, training_job
 from advfast.training.loop import Length, seeded
 from advfast.training.run import check_unused
-from advfast.transfer.adversary import target_index
 from advfast.transfer.attack import KIND, Attack
 from advfast.transfer.cbla import Cbla
 from advfast.transfer.cda import Cda
+from advfast.transfer.fitting import fitted, resumed
 from advfast.transfer.gap import Gap
 from advfast.transfer.generator import Generator
 from advfast.transfer.m3d import M3d
 from advfast.transfer.method import GeneratorMethod
+from advfast.transfer.photos import start_from_photos, target_photos
 from advfast.transfer.recipes import DEFAULT_LENGTHS, make_recipe
+from advfast.transfer.targets import Targets, target_indices
 from advfast.transfer.ttp import Ttp
 
 METHODS: dict[str, type[GeneratorMethod]] = {
@@ -42,7 +44,7 @@ def train(
     method: str,
     *,
     data: str | Path,
-    target: int | str | None,
+    target: Targets,
     out: str | Path,
     surrogate: Classifiers | Surrogate = "resnet50",
     recipe: str = "paper",
@@ -63,15 +65,15 @@ def train(
 ) -> Attack:
     """Train cbla, gap, cda, ttp, m3d or pattern on the images in `data`, and save the run in `out`.
 
-    `target` is an index, a wnid, a class name, or None for an untargeted attack. ttp and m3d take
-    photos of it from `target_data`, or else from `data`; m3d alone needs labels. `changes` replace
-    fields of the recipe, such as `loss="ce"`. With no length given, `paper` runs 15 epochs and
-    `fast` 10 minutes. An unfinished run in `out` is resumed; docs/scaling.md has the details.
+    `target` is an index, a wnid, a class name, or None for an untargeted attack; cbla and pattern
+    take a list too. ttp and m3d take photos of it from `target_data`, or else from `data`, and m3d
+    alone needs labels. With `target_data`, the others' `fast` recipe starts from one such photo.
+    `changes` replace fields of the recipe, such as `loss="ce"`. With no length given, `paper` runs
+    15 epochs and `fast` 10 minutes. An unfinished run in `out` is resumed: see docs/scaling.md.
     """
     method, out = method.lower(), Path(out)
     settings, title = make_recipe(method, recipe, changes)
     length = Length.of(epochs, steps, minutes, DEFAULT_LENGTHS[recipe])
-    plan = Plan(length, settings.batch_size, accumulate, checkpoint_every, snapshots, progress)
     check_unused(out)
     whole, where = ImageFolder(data), pick_device(device)
     folder, decoder = whole.sample(max_images, seed), pick_decoder(where, decoder)
@@ -79,21 +81,34 @@ def train(
     with seeded(seed, where):
         model = load_surrogate(surrogate, where, pick_dtype(where, precision, scaled=True))
         described = _surrogate_record(model, where)
-    index = target_index(target, model.classes)
+    targets = target_indices(target, model.classes)
+    if len(targets) > 1 and not METHODS[method].conditional:
+        raise InputError(f"{method} takes one target: train a run for each, or use cbla")
+    aim = targets[0] if len(targets) == 1 else cast(list[int], targets)
     photos = None if target_data is None else ImageFolder(target_data)
-    examples, labels = extra_inputs(method, whole, folder, photos, index, model.classes)
+    starts = None
+    if photos and settings.predicts == "tile" and not METHODS[method].needs_examples:
+        starts, photos = target_photos(photos, targets, model.classes), None
+    examples, labels = extra_inputs(method, whole, folder, photos, targets[0], model.classes)
+    notes = [f"{len(targets)} targets"] * (len(targets) > 1) + ["from photos"] * bool(starts)
+    title = ", ".join([title, *notes])
+    if recipe == "fast":
+        settings = fitted(settings, changes, length, len(folder), len(targets), accumulate, where)
+    settings, title = resumed(out, settings, title, changes)
+    plan = Plan(length, settings.batch_size, accumulate, checkpoint_every, snapshots, progress)
     record = {
         "method": method,
         "recipe_title": title,
-        "recipe": asdict(settings),
+        "recipe": settings.record(),
         "length": asdict(length),
         "seed": seed,
-        "target": index,
+        "target": aim,
         "classes": model.classes,
         "size": model.size,
         "surrogate": described,
         "data": _folder_record(folder, labels),
         "target_data": examples and _folder_record(examples),
+        "start_photos": [folder_fingerprint(each) for each in starts] if starts else None,
         "dtype": str(model.dtype).removeprefix("torch."),
         "decoder": decoder,
     }
@@ -119,8 +134,10 @@ def train(
             yield tuple(batch) if others else batch[0]
 
     with seeded(seed, where):
-        generator = Generator(settings, model.size).to(where)
-        training = METHODS[method](generator, model, index, settings)
+        generator = Generator(settings, model.size, len(targets)).to(where)
+        if starts:
+            start_from_photos(generator, starts, targets, model, where)
+        training = METHODS[method](generator, model, aim, settings)
         with training_job(out, KIND, record, plan, _NAMES) as job:
             job.train(
                 training,
@@ -161,7 +178,7 @@ def extra_inputs(
     kind = METHODS[method]
     if not kind.needs_examples:
         if photos is not None:
-            raise InputError(f"{method} takes no images of the target class")
+            raise InputError(f"{method} takes no images of the target class with this recipe")
         return None, None
     if target is None:
         raise InputError(f"{method} learns from images of a target class, so it needs a target")

@@ -31,8 +31,8 @@ class Ttp(GeneratorMethod, WholeBatch):
     def loss(self, batch: tuple[Tensor, Tensor], done: Done) -> Tensor:
         clean, examples = batch
         with torch.no_grad():
-            real = ranks.joined(self.surrogate(examples).float())
-        logits = ranks.joined(self.in_pieces(self._logits, self.faded(clean, done)))
+            real = ranks.joined(self.whole(examples).float())
+        logits = ranks.joined(self.in_pieces(self._logits, self.shown(clean, done)))
         plain, *others = views = logits.unbind(1)
         terms = [_two_way_kl(view, real) for view in views]
         terms += [_two_way_kl(_cosines(plain, view), _cosines(real, real)) for view in others]

@@ -46,11 +46,12 @@ def _bits(width, device):
     return torch.rand(BATCH, width, device=device) < 0.4
 
 
-def transfer(name, recipe, device, dtype=torch.float32, target=1, model=None):
-    settings, _ = make_recipe(name, recipe, {} if name == "pattern" else {"width": 2})
+def transfer(name, recipe, device, dtype=torch.float32, target=1, model=None, **changes):
+    settings, _ = make_recipe(name, recipe, changes | ({} if name == "pattern" else {"width": 2}))
     source = Classifier(model or network(), SIZE, [0.5] * 3, [0.25] * 3)
     surrogate = FrozenClassifier(source, device, dtype)
-    method = METHODS[name](Generator(settings, SIZE).to(device), surrogate, target, settings)
+    generator = Generator(settings, SIZE, np.size(target)).to(device)
+    method = METHODS[name](generator, surrogate, target, settings)
 
     def batch(device):
         if not method.needs_examples:
@@ -86,6 +87,7 @@ def hashed(name, device, dtype=torch.float32):
 CASES = {
     **{name: partial(transfer, name, "paper") for name in METHODS},
     "cbla-fast": partial(transfer, "cbla", "fast"),
+    "cbla-fast-targets": partial(transfer, "cbla", "fast", target=[2, 0, 1], tile=12, window=16),
     "pattern-fast": partial(transfer, "pattern", "fast"),
     "cbla-untargeted": partial(transfer, "cbla", "paper", target=None),
     "regenet": partial(regenet, None),

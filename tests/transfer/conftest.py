@@ -24,4 +24,4 @@ def quick_train(photos, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def attack(quick_train):
-    return quick_train(recipe="fast", steps=30, precision="fp32")
+    return quick_train(recipe="fast", steps=80, precision="fp32")

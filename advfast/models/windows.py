@@ -1,0 +1,47 @@
+"""A surrogate that classifies small windows of an image as they are, at a fraction of the cost."""
+
+import copy
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from advfast.models.classifier import FrozenClassifier
+from advfast.models.ensemble import Ensemble, Surrogate
+
+
+def on_windows(surrogate: Surrogate, side: int) -> Surrogate:
+    """The same models, taking `side` pixels for their size. Members keep their relative scales."""
+    twin = copy.copy(surrogate)
+    twin.size = side
+    if isinstance(twin, Ensemble):
+        twin.members = [copy.copy(member) for member in twin.members]
+        for member in twin.members:
+            member.size = round(member.size * side / surrogate.size)
+    return twin
+
+
+def takes_windows(surrogate: Surrogate, side: int, device: torch.device) -> bool:
+    """Not where a model has a fixed size, or resizes its input and so sees another scale."""
+    if side >= surrogate.size:
+        return False
+    pairs = zip(_members(surrogate), _members(on_windows(surrogate, side)), strict=True)
+    for whole, window in pairs:
+        try:
+            if not _work(window, device) < _work(whole, device) * window.size / whole.size:
+                return False
+        except Exception:  # the model's own code may raise anything
+            return False
+    return True
+
+
+def _members(surrogate: Surrogate) -> list[FrozenClassifier]:
+    return list(surrogate.members) if isinstance(surrogate, Ensemble) else [surrogate]
+
+
+@torch.no_grad()
+def _work(model: FrozenClassifier, device: torch.device) -> int:
+    with FlopCounterMode(display=False) as counter:
+        logits = model.source(torch.zeros(2, 3, model.size, model.size, device=device))
+    if logits.shape != (2, model.classes):  # such as from view(-1, features)
+        raise ValueError("not one row of logits for each image")
+    return counter.get_total_flops()

@@ -1,0 +1,52 @@
+"""The classes that an attack aims at, from what users call them."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+from advfast.data.classes import class_index
+from advfast.errors import InputError
+
+MAX_TARGETS = 1000
+
+Target = int | str | None
+Targets = Target | Iterable[int | str]
+
+
+def target_index(target: Target, classes: int) -> int | None:
+    """None or "none" is untargeted."""
+    return None if str(target).strip().lower() == "none" else class_index(str(target), classes)
+
+
+def target_indices(targets: Targets, classes: int) -> list[int | None]:
+    """One target, a list of them, or several in one text with commas."""
+    if isinstance(targets, str):
+        # A class's full description has commas of its own. "24,0" is two classes, not a decimal.
+        if any(map(str.isalpha, targets)):
+            with suppress(InputError):
+                return [target_index(targets, classes)]
+        given: list[Target] = [part for part in targets.split(",") if part.strip()]
+    else:
+        plain = getattr(targets, "tolist", lambda: targets)()  # arrays and tensors
+        given = list(plain) if isinstance(plain, Iterable) else [plain]
+    if not 1 <= len(given) <= MAX_TARGETS:
+        raise InputError(f"give 1 to {MAX_TARGETS:,} targets, not {len(given):,}")
+    indices = [target_index(target, classes) for target in given]
+    if len(indices) > 1 and None in indices:
+        raise InputError("an untargeted attack cannot share a generator with targeted ones")
+    ((commonest, count),) = Counter(indices).most_common(1)
+    if count > 1:
+        raise InputError(f"class {commonest} is among the targets more than once")
+    return indices
+
+
+def listing(targets: Iterable[int | None]) -> str:
+    names = [str(target).lower() for target in targets]
+    return ",".join(names if len(names) <= 12 else [*names[:11], f"… ({len(names)} in all)"])
+
+
+def only_target(name: str, targets: Sequence[int | None]) -> int | None:
+    """For work that has room for one."""
+    if len(targets) > 1:
+        raise InputError(f"{name} has several targets here: choose one of {listing(targets)}")
+    return targets[0]
