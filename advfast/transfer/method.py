@@ -21,7 +21,7 @@ from advfast.transfer.tiles import random_windows
 
 # Without weight decay, tanh saturates early and the pattern stays the first texture that it found.
 _PATTERN: dict[str, Any] = {"lr": 0.25, "betas": (0.0, 0.99), "weight_decay": 0.15, "eps": 1e-12}
-_TILE = _PATTERN | {"lr": 0.07, "weight_decay": 0.1}
+_TILE = _PATTERN | {"lr": 0.07, "weight_decay": 0.3}
 # A network that joins a tile from the start also keeps it on its first texture.
 _TILE_ALONE = 0.3
 
