@@ -55,9 +55,7 @@ class Attack(Adversary):
         """The same generator, for this one of its targets."""
         index = target_index(target, self.classes)
         if index not in self.targets:
-            raise InputError(
-                f"{self.name} was trained for its own target, {listing(self.targets)}, not {target}"
-            )
+            raise InputError(f"{self.name} was trained for {listing(self.targets)}, not {target}")
         twin = copy.copy(self)
         twin.target, twin.aims = index, [index]
         return twin

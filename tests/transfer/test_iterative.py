@@ -68,7 +68,7 @@ def test_named_methods_follow_the_first_run(attack, photos):
     assert all(result.victims[0].white_box for result in results)
     with pytest.raises(InputError, match="needs a target"):
         evaluate("mim", data=photos, victims=victims)
-    with pytest.raises(InputError, match="own target"):
+    with pytest.raises(InputError, match="was trained for"):
         evaluate(attack, data=photos, victims=victims, target=1)
 
 
