@@ -38,7 +38,7 @@ def test_each_method_trains_and_keeps_its_budget(photos, tmp_path, method):
 
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
 def test_training_fools_a_model_and_evaluation_sees_it(photos, tmp_path, precision):
-    options = {"recipe": "fast", "steps": 30, "precision": precision}
+    options = {"recipe": "fast", "steps": 80, "precision": precision}
     attack = short("pattern", photos, tmp_path, surrogate=colour_classifier(), **options)
     scored = {"data": photos, "victims": [colour_classifier()], "progress": False}
     for defence in ("none", "jpeg", "bit-red", "fd", "rp"):

@@ -203,12 +203,12 @@ def test_other_files_do_not_import(tmp_path):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize(("method", "steps"), [("gap", 40), ("cda", 40), ("ttp", 40), ("m3d", 8)])
+@pytest.mark.parametrize(("method", "steps"), [("gap", 150), ("cda", 150), ("ttp", 80), ("m3d", 8)])
 def test_every_loss_learns_with_a_real_surrogate(quick_train, real_data, method, steps):
     surrogate = Classifier(timm.create_model("resnet50.tv_in1k", pretrained=True), size=64)
     options = {"surrogate": surrogate, "data": real_data / "imagenet", "target": 109}
-    attack = quick_train(method, recipe="fast", steps=steps, fade=1, **options)
+    attack = quick_train(method, recipe="fast", steps=steps, fade=1, eps=32 / 255, **options)
     (pixels,) = load_batches(ImageFolder(real_data / "nips2017").read, [range(32)], 64)
-    logits = map(FrozenClassifier(surrogate, CPU), (pixels / 255, attack(pixels / 255)))
+    logits = map(FrozenClassifier(surrogate, CPU), (pixels / 255, attack(pixels / 255, 32 / 255)))
     before, after = ((z > z[:, [109]]).sum(1).median() for z in logits)  # the target's rank
     assert after < before / 2

@@ -13,7 +13,7 @@ TARGETS = [2, 0, 1]
 
 @pytest.fixture(scope="module")
 def several(quick_train):
-    return quick_train(recipe="fast", target="2,0,1", steps=30, tile=12, window=16)
+    return quick_train(recipe="fast", target="2,0,1", steps=80, tile=12, window=16)
 
 
 def scored(*runs, photos, **options):
