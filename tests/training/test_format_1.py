@@ -1,4 +1,4 @@
-"""Runs that advfast 0.1.0 wrote must open for ever, and give the outputs that they gave then.
+"""Runs that a release wrote must open for ever, and give the outputs that they gave then.
 
 Never write the archives in format_1/ again. Each holds a toy run on generated data, with its large
 matrices rounded so that they compress, and the inputs and outputs in expected.safetensors.
@@ -37,6 +37,15 @@ def test_transfer(tmp_path, recipe):
     assert attack.recipe == f"{recipe} (width=1, batch_size=4)"
     actual = attack(stored["images"] / 255, stored["eps"].item() / 255)
     assert_same_pixels(actual, stored["expected"] / 255)
+
+
+def test_tiles_for_several_targets(tmp_path):
+    folder, stored = unpack("tiles", tmp_path)
+    attack = Attack(folder, "cpu")
+    assert attack.targets == [2, 0]
+    for target in attack.targets:
+        actual = attack.aimed(target)(stored["images"] / 255)
+        assert_same_pixels(actual, stored[f"expected.{target}"] / 255)
 
 
 def test_hashing(tmp_path):
