@@ -12,6 +12,8 @@ from advfast.retrieval.arrays import Array, is_tensor, kind, to_numpy
 
 BLOCK = 64
 """The database is (blocks, words, BLOCK) int32; see csrc/hamming.h."""
+UNITS = {32: "int32", 8: "uint8"}
+"""What holds packed bits: words for the kernels, and bytes for users."""
 
 
 @dataclass
@@ -62,17 +64,23 @@ class Host:
             chunk = chunk.float() if is_tensor(chunk) else chunk.astype(np.float32)
         return self.adopt(chunk)
 
-    def pack(self, values: Array, threshold: float) -> Array:
-        """(rows, words) int32, with a bit set where a value is above `threshold`."""
+    def pack(self, values: Array, threshold: float, unit: int = 32) -> Array:
+        """Rows of one of `UNITS`, with a bit set where a value is above `threshold`."""
         rows, width = values.shape
-        words = -(-width // 32)
-        # Whole words let one flat call pack every row, several times faster than by axis.
-        bits = (np.zeros if width % 32 else np.empty)((rows, 32 * words), bool)
+        count = -(-width // unit)
+        # Whole units let one flat call pack every row, several times faster than by axis.
+        bits = (np.zeros if width % unit else np.empty)((rows, unit * count), bool)
         if values.dtype == bool and not threshold:
             bits[:, :width] = values  # a comparison would widen them first
         else:
             np.greater(values, threshold, out=bits[:, :width])
-        return np.packbits(bits, bitorder="little").view(np.int32).reshape(rows, words)
+        return np.packbits(bits, bitorder="little").view(UNITS[unit]).reshape(rows, count)
+
+    def to_bytes(self, words: Array, bits: int) -> Array:
+        """Rows of words as contiguous rows of `ceil(bits / 8)` bytes."""
+        out = self.empty((len(words), -(-bits // 8)), "uint8")
+        out[...] = words.view(self.xp.uint8)[:, : out.shape[1]]
+        return out
 
     def batches(self, database: Database, count: int) -> Iterator[slice]:
         """Runs of queries. Between them Ctrl-C is heard and scratch memory is freed."""

@@ -37,9 +37,10 @@ class Device(Host):
     def zero_words(self, shape: tuple[int, int, int]) -> Array:
         return self.empty(shape, "int32").zero_()
 
-    def pack(self, values: Array, threshold: float) -> Array:
+    def pack(self, values: Array, threshold: float, unit: int = 32) -> Array:
         with self._current():
-            return self._kernels.pack(values > threshold if threshold else values)
+            words = self._kernels.pack(values > threshold if threshold else values)
+        return words if unit == 32 else self.to_bytes(words, values.shape[1])
 
     def _batch_size(self, database: Database) -> int:
         counters = -(-database.size // _chunk(database)) * (database.bits + 1)

@@ -77,7 +77,7 @@ class HammingIndex:
         rows = self._backend.empty((len(blocks), BLOCK, blocks.shape[1]), "int32")
         rows[...] = blocks.swapaxes(1, 2)
         rows = rows.reshape(-1, blocks.shape[1])[: len(self)]
-        return in_kind(packing.words_to_bytes(rows, self.bits, self._backend), self._given)
+        return in_kind(self._backend.to_bytes(rows, self.bits), self._given)
 
     def search(self, queries: Array, k: int, *, packed: bool | None = None) -> tuple[Array, Array]:
         """The int32 distances and int64 ids of the nearest items, each (Q, min(k, N))."""

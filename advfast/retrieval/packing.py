@@ -9,7 +9,7 @@ import numpy as np
 
 from advfast.errors import InputError
 from advfast.retrieval.arrays import Array, as_array, in_kind, kind, whole_number
-from advfast.retrieval.backend import BLOCK, Host, backend_of
+from advfast.retrieval.backend import BLOCK, UNITS, Host, backend_of
 
 MAX_BITS = 4096
 MAX_SIZE = 2_000_000_000
@@ -44,7 +44,12 @@ class _Values:
 
 
 def _pack(
-    source: Array, words: int, encode: Callable[[Host, Array], Array], to: Host, blocked: bool
+    source: Array,
+    words: int,
+    encode: Callable[[Host, Array], Array],
+    to: Host,
+    blocked: bool,
+    unit: int = 32,
 ) -> Array:
     """Encode `source` on its own device, into rows or blocks on the device of `to`."""
     origin, size = backend_of(source), len(source)
@@ -54,7 +59,7 @@ def _pack(
     if blocked:
         out = to.zero_words((-(-size // BLOCK), words, BLOCK))
     else:
-        out = to.empty((size, words), "int32")
+        out = to.empty((size, words), UNITS[unit])
     for start in range(0, size, step):
         rows = to.adopt(encode(origin, origin.widen(source[start : start + step])))
         if not blocked:
@@ -112,19 +117,19 @@ def encode_bytes(codes: Array, name: str, bits: int, to: Host, *, database: bool
 
 
 def encode_values(
-    codes: Array, name: str, threshold: float | None, to: Host, *, database: bool
+    codes: Array, name: str, threshold: float | None, to: Host, *, database: bool, unit: int = 32
 ) -> Array:
-    """The words of codes that have a value for each bit."""
+    """The words, of `unit` bits, of codes that have a value for each bit."""
     if threshold is not None and not math.isfinite(threshold):
         raise InputError(f"threshold must be finite, not {threshold}")
     seen = _Values(name)
 
     def encode(origin: Host, chunk: Array) -> Array:
         seen.see(chunk, until_negative=True)
-        return origin.pack(chunk, float(threshold) if threshold else 0)
+        return origin.pack(chunk, float(threshold) if threshold else 0, unit)
 
     rows, bits = codes.shape
-    words = _pack(codes, -(-bits // 32), encode, to, database)
+    words = _pack(codes, -(-bits // unit), encode, to, database, unit)
     if threshold is not None or seen.low < 0 or (seen.high <= 1 and not seen.fractions):
         return words
     if kind(codes) != "u" and not database and (rows < _TELLING_ROWS or bits < _TELLING_BITS):
@@ -179,16 +184,8 @@ def encode_labels(labels: Array, name: str, to: Host, *, database: bool) -> Arra
     return _pack(labels, -(-labels.shape[1] // 32), encode_hot, to, database)
 
 
-def words_to_bytes(words: Array, bits: int, backend: Host) -> Array:
-    """Rows of words as contiguous rows of `ceil(bits / 8)` bytes."""
-    out = backend.empty((len(words), -(-bits // 8)), "uint8")
-    out[...] = words.view(backend.xp.uint8)[:, : out.shape[1]]
-    return out
-
-
 def pack_codes(codes: Array, *, threshold: float | None = None) -> Array:
     """Codes (N, bits) as uint8 (N, ceil(bits / 8)), low bit first, as faiss packs them."""
-    values, bits = check_codes(codes, "codes", False, None)
-    backend = backend_of(values)
-    words = encode_values(values, "codes", threshold, backend, database=False)
-    return in_kind(words_to_bytes(words, bits, backend), codes)
+    values, _ = check_codes(codes, "codes", False, None)
+    packed = encode_values(values, "codes", threshold, backend_of(values), database=False, unit=8)
+    return in_kind(packed, codes)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from advfast.models.classifier import load_timm
+from advfast.models.frozen import freeze
 
 MEASURES = ("ssim", "lpips", "l2")
 LPIPS_BACKBONE = "vgg16.tv_in1k"
@@ -20,7 +21,10 @@ class Quality:
         # Its layers are grouped in slices, but keep their numbers.
         wanted = self.lpips.net.state_dict()
         self.lpips.net.load_state_dict({key: features[key.partition(".")[2]] for key in wanted})
-        self.lpips.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        # One by one, since the whole network makes a new type for each result.
+        for name, layers in list(self.lpips.net.named_children()):
+            self.lpips.net.add_module(name, freeze(layers))
+        self.lpips.to(device)
 
     @torch.no_grad()
     def __call__(self, adversarial: Tensor, clean: Tensor) -> Tensor:
