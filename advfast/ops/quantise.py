@@ -25,6 +25,11 @@ def quantise(adversarial: Tensor, clean: Tensor, eps: float) -> Tensor:
     return rounded(adversarial, clean, eps).to(torch.uint8)
 
 
+def host_bytes(images: Tensor) -> Tensor:
+    """Images in [0, 1] as uint8 on the CPU."""
+    return (255 * images.detach()).round_().to(torch.uint8).cpu()
+
+
 def rounded(adversarial: Tensor, clean: Tensor, eps: float) -> Tensor:
     """The same grey levels as floats, in which a NaN stays one."""
     levels, origin = budget_levels(eps), (255 * clean).round()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from advfast.errors import InputError
 from advfast.ops.checks import check_images
-from advfast.ops.quantise import quantise
+from advfast.ops.quantise import host_bytes, quantise
 
 DEFAULT_EPS = 16 / 255
 
@@ -57,5 +57,5 @@ def draws_for(images: Tensor, seed: int) -> list[torch.Generator]:
 
     So batches and ranks change no result. Nor does the device, since they are the host's.
     """
-    pixels = (255 * images.detach()).round().to(torch.uint8).contiguous().cpu().numpy()
+    pixels = host_bytes(images).contiguous().numpy()
     return [torch.Generator().manual_seed(zlib.crc32(image.data, seed)) for image in pixels]

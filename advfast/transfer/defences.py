@@ -3,6 +3,7 @@
 import io
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +16,23 @@ from torch import Tensor
 from advfast.errors import InputError
 from advfast.models.nrp import purifier
 from advfast.models.weights import load_weights
+from advfast.ops.quantise import host_bytes
 from advfast.ops.uploads import upload
 from advfast.transfer.adversary import draws_for
 
 NAMES = ("none", "jpeg", "bit-red", "fd", "rp", "nrp")
 _QUALITY, _BITS, _RESIZE, _PADDED = 75, 4, (1.04, 1.10), 1.107
+_STEPS = np.pad(np.full((4, 4), 25), (0, 4), constant_values=30)
+_DCT = torch.from_numpy(np.stack([dct(np.eye(8), axis=0, norm="ortho"), _STEPS]))
+_CACHED = 1 << 17  # values
+
+
+def _in_pieces(transform: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+    """On a CPU, temporaries of a whole batch would cost more than the work."""
+    count = max(1, _CACHED // images.shape[1:].numel())
+    if not images.is_cpu or len(images) <= count:
+        return transform(images)
+    return torch.cat([transform(piece) for piece in images.split(count)])
 
 
 def jpeg(images: Tensor) -> Tensor:
@@ -27,28 +40,25 @@ def jpeg(images: Tensor) -> Tensor:
         Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=_QUALITY)
         return np.asarray(Image.open(file))
 
-    pixels = (255 * images).round().to("cpu", torch.uint8).permute(0, 2, 3, 1).numpy()
+    pixels = host_bytes(images).permute(0, 2, 3, 1).numpy()
     decoded = torch.from_numpy(np.stack([round_trip(image) for image in pixels]))
     return upload(decoded, images.device).permute(0, 3, 1, 2) / 255
 
 
 def reduce_bits(images: Tensor) -> Tensor:
     levels = 2**_BITS - 1
-    return (levels * images).round() / levels
+    return (levels * images).round_().div_(levels)
 
 
 def distil_features(images: Tensor) -> Tensor:
     """Quantise each channel's 8×8 DCT, by 25 in the low 4×4 corner and by 30 elsewhere."""
     height, width = images.shape[2:]
-    basis = upload(
-        torch.from_numpy(dct(np.eye(8), axis=0, norm="ortho")).to(images.dtype), images.device
-    )
-    steps = F.pad(images.new_full((4, 4), 25), (0, 4, 0, 4), value=30)
+    basis, steps = upload(_DCT.to(images.dtype), images.device)
     padded = F.pad(255 * images, (0, -width % 8, 0, -height % 8), mode="replicate")
     blocks = padded.unfold(2, 8, 8).unfold(3, 8, 8)
-    blocks = basis.T @ ((basis @ blocks @ basis.T / steps).round() * steps) @ basis
+    blocks = basis.T @ ((basis @ blocks @ basis.T / steps).round_().mul_(steps)) @ basis
     whole = blocks.transpose(3, 4).reshape(padded.shape)
-    return (whole[:, :, :height, :width] / 255).clamp(0, 1)
+    return (whole[:, :, :height, :width] / 255).clamp_(0, 1)
 
 
 def resize_and_pad(
@@ -83,7 +93,8 @@ class Defence:
     def __call__(self, images: Tensor, seed: int = 0) -> Tensor:
         if self.transform:
             return self.transform(images)
-        return torch.cat(list(map(resize_and_pad, images.split(1), draws_for(images, seed))))
+        planar = images.contiguous()  # which resizes three times as fast
+        return torch.cat(list(map(resize_and_pad, planar.split(1), draws_for(planar, seed))))
 
     def differentiable(self, images: Tensor, draws: torch.Generator) -> Tensor:
         """For an attack that adapts: one random draw, or else a straight-through gradient."""
@@ -93,7 +104,12 @@ class Defence:
 
 
 NO_DEFENCE = Defence("none", lambda images: images)
-_PLAIN = {"jpeg": jpeg, "bit-red": reduce_bits, "fd": distil_features, "rp": None}
+_PLAIN: dict[str, Callable[[Tensor], Tensor] | None] = {
+    "jpeg": partial(_in_pieces, jpeg),
+    "bit-red": reduce_bits,
+    "fd": partial(_in_pieces, distil_features),
+    "rp": None,
+}
 _SPELLINGS = {"bitred": "bit-red", "bit_red": "bit-red", "r&p": "rp"}
 
 

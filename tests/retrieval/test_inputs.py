@@ -57,6 +57,12 @@ def test_packing_strided_tensors(put, dtype):
     assert_array_equal(to_numpy(pack_codes(tensor)), packed(DATABASE), strict=True)
 
 
+@pytest.mark.parametrize("bits", [45, 48, 64])
+def test_packing_more_rows_than_one_piece(bits):
+    values = np.random.default_rng(bits).standard_normal((7001, bits))
+    assert_array_equal(pack_codes(values), packed(values), strict=True)
+
+
 def test_tiny_and_infinite_values_keep_their_sign(put):
     values = np.array([[1e-300, -1e-300, np.inf, -np.inf, 0.0, -0.0, 1e-45, 1.0]])
     assert to_numpy(pack_codes(put(values))).tolist() == [[0b11000101]]

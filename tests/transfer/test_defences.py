@@ -48,6 +48,12 @@ def test_feature_distillation_against_scipy():
     np.testing.assert_allclose(load_defence("fd", CPU)(images)[0, 1], expected, atol=1e-9)
 
 
+@pytest.mark.parametrize("name", ["jpeg", "fd"])
+def test_a_batch_of_several_pieces_is_its_images(name):
+    images, defence = torch.rand(10, 3, 100, 100, dtype=torch.float64), load_defence(name, CPU)
+    torch.testing.assert_close(defence(images), torch.cat([defence(x[None]) for x in images]))
+
+
 def test_resize_and_pad_draws_for_each_image():
     images, defence = torch.rand(40, 3, 100, 100) / 4, load_defence("R&P", CPU)
     defended = defence(images)

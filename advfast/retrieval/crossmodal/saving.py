@@ -9,6 +9,7 @@ from torch import Tensor
 
 from advfast.data.images import write_png
 from advfast.data.pairs import Pairs
+from advfast.ops.quantise import host_bytes
 from advfast.retrieval.crossmodal.inputs import OTHER
 from advfast.retrieval.crossmodal.results import Example
 from advfast.retrieval.crossmodal.target import Target
@@ -38,7 +39,7 @@ class QueryWriter:
 
     def add(self, rows: np.ndarray, clean: Tensor, adversarial: Tensor) -> None:
         if adversarial.dim() == 4:
-            pixels = (255 * adversarial).round().to("cpu", torch.uint8).permute(0, 2, 3, 1)
+            pixels = host_bytes(adversarial).permute(0, 2, 3, 1)
             for row, image in zip(rows, pixels.numpy(), strict=True):
                 write_png(self.stem / f"{row}.png", image)
             return
