@@ -9,10 +9,10 @@ import torch
 from advfast.data.pairs import load_pairs
 from advfast.retrieval import crossmodal
 from advfast.retrieval.crossmodal.attack_folder import RESULTS
+from advfast.storage import digest
 from advfast.study.config import RetrievalStudy, located, slug
 from advfast.training.progress import announce
 from advfast.training.run import WEIGHTS
-from advfast.transfer.store import digest
 
 
 def run_retrieval(

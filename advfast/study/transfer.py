@@ -14,6 +14,7 @@ from advfast.data.folder import ImageFolder
 from advfast.errors import InputError
 from advfast.models.ensemble import Surrogate, load_surrogate
 from advfast.ops.quantise import budget_levels
+from advfast.storage import digest
 from advfast.study.config import Method, TransferStudy, located, slug
 from advfast.training.hardware import pick_dtype
 from advfast.training.identity import folder_fingerprint
@@ -25,7 +26,7 @@ from advfast.transfer.adversary import Adversary
 from advfast.transfer.lookup import UNTRAINED, untrained
 from advfast.transfer.recipes import DEFAULT_LENGTHS, Recipe, make_recipe
 from advfast.transfer.scorer import Scorer
-from advfast.transfer.store import FOLDER, digest, write_evaluations
+from advfast.transfer.store import FOLDER, write_evaluations
 from advfast.transfer.targets import target_index
 from advfast.transfer.train import METHODS, extra_inputs
 

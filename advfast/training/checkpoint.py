@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from advfast.storage import read_versioned
 from advfast.training import ranks
 from advfast.training.loop import seed_torch
 from advfast.training.method import parameters_of
 from advfast.training.tensor_files import plain_copies, read_tensors, serialise
-from advfast.versioned import read_versioned
 
 _VERSION = 1
 

@@ -12,10 +12,9 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from advfast.errors import InputError
-from advfast.training.disk import sync, write_whole, writing
+from advfast.storage import NewerFormat, read_versioned, sync, write_whole, writing
 from advfast.training.identity import differences
 from advfast.training.tensor_files import read_tensors, serialise
-from advfast.versioned import NewerFormat, read_versioned
 
 FORMAT_VERSION = 1
 SETTINGS, METRICS, WEIGHTS = "settings.json", "metrics.jsonl", "weights.safetensors"

@@ -22,6 +22,7 @@ from advfast.errors import InputError
 from advfast.models.classifier import FrozenClassifier
 from advfast.models.ensemble import Classifiers, listed
 from advfast.ops.quantise import budget_levels
+from advfast.storage import digest
 from advfast.training import ranks
 from advfast.training.hardware import pick_dtype
 from advfast.training.identity import folder_fingerprint
@@ -32,7 +33,6 @@ from advfast.transfer.generate import default_batch_size
 from advfast.transfer.iterative import Iterative
 from advfast.transfer.quality import MEASURES, Quality
 from advfast.transfer.results import Evaluation, Example, Rate, VictimResult
-from advfast.transfer.store import digest
 
 # From a batch's indices and its clean pixels to the pixels to score.
 Source = Callable[[Sequence[int], Tensor], Tensor]

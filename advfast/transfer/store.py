@@ -1,31 +1,20 @@
 """Evaluations as JSON files, for reports and for studies to pick up."""
 
-import hashlib
 import json
-import uuid
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from advfast.training.disk import write_whole
+from advfast.storage import digest, read_versioned, write_whole
 from advfast.transfer.results import Evaluation
-from advfast.versioned import read_versioned
 
 FORMAT_VERSION, FOLDER = 1, "evaluations"
-
-
-def digest(value: object) -> str:
-    """Of a file's content, or of anything that JSON holds."""
-    if isinstance(value, Path):
-        return hashlib.sha256(value.read_bytes()).hexdigest()[:16]
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def write_evaluations(path: Path, results: Sequence[Evaluation]) -> None:
     """The file appears whole or not at all."""
     stored = {"format_version": FORMAT_VERSION, "evaluations": list(map(asdict, results))}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(path, json.dumps(stored).encode(), f".{uuid.uuid4()}")  # no lock keeps others out
+    write_whole(path, json.dumps(stored).encode())
 
 
 def store(folder: Path, result: Evaluation) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from advfast.versioned import read_versioned
+from advfast.storage import read_versioned
 
 FORMAT_VERSION = 1
 TASKS = {"image": "I→T", "text": "T→I"}
