@@ -11,7 +11,7 @@ from pathlib import Path
 
 import ninja
 import pybind11
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).parent.resolve()
@@ -99,6 +99,7 @@ class NinjaBuild(build_ext):
 
 
 setup(
+    packages=[*find_packages(include=["advfast", "advfast.*"]), "advfast.kernels"],
     ext_modules=[Extension(name, sources=[]) for name in MODULES],
     cmdclass={"build_ext": NinjaBuild},
 )

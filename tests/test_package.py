@@ -1,7 +1,8 @@
 """What an installed copy must hold."""
 
 import ast
-import tomllib
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -19,8 +20,13 @@ def test_the_stubs_name_all_that_an_extension_has(name):
     assert {name for name in vars(module) if not name.startswith("_")} <= stubbed
 
 
-def test_every_package_is_shipped():
-    config = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())
-    folders = (path.parent.relative_to(PACKAGE.parent) for path in PACKAGE.rglob("__init__.py"))
-    found = {".".join(folder.parts) for folder in folders} | {"advfast.kernels"}
-    assert found == set(config["tool"]["setuptools"]["packages"])
+def test_every_module_is_shipped(tmp_path):
+    root = Path(__file__).parents[1]
+    command = [sys.executable, "setup.py", "egg_info", "-e", tmp_path, "build_py", "-d", tmp_path]
+    subprocess.run(command, cwd=root, check=True, capture_output=True)
+
+    def modules(folder):
+        return {path.relative_to(folder) for path in folder.rglob("*.py")}
+
+    kernels = {"kernels" / path for path in modules(root / "kernels")}
+    assert modules(tmp_path / "advfast") == modules(root / "advfast") | kernels
