@@ -22,8 +22,9 @@ def test_the_stubs_name_all_that_an_extension_has(name):
 
 def test_every_module_is_shipped(tmp_path):
     root = Path(__file__).parents[1]
-    command = [sys.executable, "setup.py", "egg_info", "-e", tmp_path, "build_py", "-d", tmp_path]
-    subprocess.run(command, cwd=root, check=True, capture_output=True)
+    steps = ["egg_info", "-e", tmp_path, "build_py", "-d", tmp_path]
+    # Isolated as under pip, or our `kernels` would hide a setuptools plugin of that name.
+    subprocess.run([sys.executable, "-I", "setup.py", "-q", *steps], cwd=root, check=True)
 
     def modules(folder):
         return {path.relative_to(folder) for path in folder.rglob("*.py")}
