@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from advfast.errors import InputError
 from advfast.models.frozen import Frozen, frozen_copy
 from advfast.models.hugging_face import load_transformers
-from advfast.models.weights import read_weights
+from advfast.models.weights import timm_with_weights
 
 # Activations of more images leave the cache, and are fresh pages at every call.
 _CPU_PIECE = 8  # at 224 px and above
@@ -76,12 +76,7 @@ def _full_name(name: str) -> str:
 
 
 def _with_weights(name: str, file: Path) -> nn.Module:
-    state = read_weights(file)
-    config = timm.get_pretrained_cfg(name)
-    head = state.get(f"{config.classifier}.weight") if config else None
-    model = timm.create_model(name, num_classes=None if head is None else len(head))
-    model.load_state_dict(state)
-    return model
+    return timm_with_weights(name, file)
 
 
 class FrozenClassifier:
