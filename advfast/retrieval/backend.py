@@ -152,12 +152,3 @@ def _threads() -> int:
     """torch's thread count where torch is in use, or else 0 for OpenMP's."""
     torch = sys.modules.get("torch")
     return torch.get_num_threads() if torch else 0
-
-
-def backend_of(array: Array) -> Host:
-    """The kernels for the device that holds `array`. Devices without any use the host's."""
-    if isinstance(array, np.ndarray) or not array.is_cuda:
-        return HOST
-    from advfast.retrieval.device import cuda_backend
-
-    return cuda_backend(array.device)

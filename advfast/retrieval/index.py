@@ -8,7 +8,8 @@ import numpy as np
 from advfast.errors import InputError
 from advfast.retrieval import packing
 from advfast.retrieval.arrays import Array, in_kind, is_tensor, to_numpy, whole_number
-from advfast.retrieval.backend import BLOCK, HOST, Database, Queries, backend_of
+from advfast.retrieval.backend import BLOCK, HOST, Database, Queries
+from advfast.retrieval.dispatch import backend_of
 from advfast.retrieval.precision import (
     Convention,
     ConventionName,

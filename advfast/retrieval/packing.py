@@ -9,7 +9,8 @@ import numpy as np
 
 from advfast.errors import InputError
 from advfast.retrieval.arrays import Array, as_array, in_kind, kind, whole_number
-from advfast.retrieval.backend import BLOCK, UNITS, Host, backend_of
+from advfast.retrieval.backend import BLOCK, UNITS, Host
+from advfast.retrieval.dispatch import backend_of
 
 MAX_BITS = 4096
 MAX_SIZE = 2_000_000_000
