@@ -5,7 +5,7 @@ from numpy.testing import assert_array_equal
 
 from advfast.data.loader import load_batches
 from advfast.data.pairs import Pairs
-from advfast.data.pairs_split import seeded_split
+from advfast.data.pairs.split import seeded_split
 from advfast.errors import InputError
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (10, 8, 8, 3), np.uint8)
@@ -73,7 +73,7 @@ def test_grey_pixels_become_rgb():
 
 
 def test_features(monkeypatch):
-    monkeypatch.setattr("advfast.data.pairs_arrays._BLOCK", 12)
+    monkeypatch.setattr("advfast.data.pairs.arrays._BLOCK", 12)
     counts = with_cell(BAGS, (9, 5), 300.5)  # only the last block is not binary
     pairs = make(BAGS, counts)
     assert pairs.read_image is None
@@ -104,7 +104,7 @@ def test_the_vocabulary_is_the_common_words_of_the_training_rows(monkeypatch):
     arrays = np.ones((125, 2)), texts, np.arange(125) % 2
     split = ["train"] * 120 + ["query"] * 5
     assert make(*arrays, split=split).vocabulary == ["dog", "ant", "cat"]
-    monkeypatch.setattr("advfast.data.pairs_words.MAX_WORDS", 2)
+    monkeypatch.setattr("advfast.data.pairs.words.MAX_WORDS", 2)
     assert make(*arrays, split=split).texts[[0, 1, 124]].tolist() == [[1, 1], [1, 0], [0, 0]]
     imposed = make(*arrays, split=split, vocabulary=["zebra", "cat"])
     assert imposed.texts[[0, 1, 124]].tolist() == [[0, 0], [0, 1], [1, 0]]

@@ -70,7 +70,7 @@ def write_pictures(folder):
     ],
 )
 def test_one_mat_file(tmp_path, monkeypatch, save, dtype, names, axes, turn):
-    monkeypatch.setattr("advfast.data.pairs_arrays._BLOCK", 20)
+    monkeypatch.setattr("advfast.data.pairs.arrays._BLOCK", 20)
     arrays = (array.astype(dtype) for array in (PIXELS.transpose(axes), turn(TAGS), turn(LABELS)))
     save(tmp_path / "FLICKR-25K.mat", dict(zip(names.split(), arrays, strict=True)))
     assert_content(load_pairs(tmp_path / "FLICKR-25K.mat"))

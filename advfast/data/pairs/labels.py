@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from advfast.data.limits import check_size
-from advfast.data.pairs_arrays import bad_cell, check_numbers, read_matrix
-from advfast.data.pairs_split import Blame
+from advfast.data.pairs.arrays import bad_cell, check_numbers, read_matrix
+from advfast.data.pairs.split import Blame
 from advfast.errors import InputError
 
 _NUMBER = re.compile(r"(?i)[-+]?\d+(\.\d*)?(e[-+]?\d+)?")

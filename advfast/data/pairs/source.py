@@ -8,10 +8,10 @@ import numpy as np
 
 from advfast.data.images import ImageFiles
 from advfast.data.limits import check_text_file
-from advfast.data.pairs_images import Pixels
-from advfast.data.pairs_labels import Labels
-from advfast.data.pairs_split import Blame, Split
-from advfast.data.pairs_words import Tokenise, words_in
+from advfast.data.pairs.images import Pixels
+from advfast.data.pairs.labels import Labels
+from advfast.data.pairs.split import Blame, Split
+from advfast.data.pairs.words import Tokenise, words_in
 from advfast.errors import InputError
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from advfast.data.pairs_images import image_files
-from advfast.data.pairs_labels import Labels
-from advfast.data.pairs_source import Source, read_lines
+from advfast.data.pairs.images import image_files
+from advfast.data.pairs.labels import Labels
+from advfast.data.pairs.source import Source, read_lines
 from advfast.errors import InputError
 
 

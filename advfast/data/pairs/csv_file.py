@@ -3,10 +3,10 @@
 from functools import partial
 from pathlib import Path
 
-from advfast.data.pairs_images import image_files, is_file
-from advfast.data.pairs_labels import labels_from_text
-from advfast.data.pairs_source import Source
-from advfast.data.pairs_split import Blame, named_split
+from advfast.data.pairs.images import image_files, is_file
+from advfast.data.pairs.labels import labels_from_text
+from advfast.data.pairs.source import Source
+from advfast.data.pairs.split import Blame, named_split
 from advfast.data.table import read_table
 from advfast.errors import InputError
 

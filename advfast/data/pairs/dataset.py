@@ -1,4 +1,4 @@
-"""Labelled image-text pairs, split for cross-modal retrieval. docs/pairs.md has the layouts."""
+"""`Pairs`, from arrays or from any of the layouts of files."""
 
 import hashlib
 import warnings
@@ -12,14 +12,14 @@ import numpy as np
 
 from advfast.data.images import ImageFiles
 from advfast.data.limits import refuse_pickle
-from advfast.data.pairs_arrays import read_matrix
-from advfast.data.pairs_csv import read_csv
-from advfast.data.pairs_images import image_files, images_from_array
-from advfast.data.pairs_labels import labels_from_array, labels_from_text
-from advfast.data.pairs_mirflickr import find_mirflickr, read_mirflickr
-from advfast.data.pairs_source import Source, blame_row
-from advfast.data.pairs_split import Split, named_split, seeded_split
-from advfast.data.pairs_words import bags_of_words, choose_vocabulary
+from advfast.data.pairs.arrays import read_matrix
+from advfast.data.pairs.csv_file import read_csv
+from advfast.data.pairs.images import image_files, images_from_array
+from advfast.data.pairs.labels import labels_from_array, labels_from_text
+from advfast.data.pairs.mirflickr import find_mirflickr, read_mirflickr
+from advfast.data.pairs.source import Source, blame_row
+from advfast.data.pairs.split import Split, named_split, seeded_split
+from advfast.data.pairs.words import bags_of_words, choose_vocabulary
 from advfast.errors import InputError
 
 _ARCHIVES = (".mat", ".npz", ".npy")
@@ -154,7 +154,7 @@ def _files(folder: Path, below: str, suffixes: tuple[str, ...]) -> list[Path]:
 
 
 def _read_archives(path: Path, files: list[Path]) -> Source:
-    from advfast.data.pairs_archive import read_archives  # SciPy and h5py are slow to import
+    from advfast.data.pairs.archive import read_archives  # SciPy and h5py are slow to import
 
     return read_archives(path, files)
 

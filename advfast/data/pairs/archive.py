@@ -13,11 +13,11 @@ from advfast.data.images import ImageFiles
 from advfast.data.limits import check_size
 from advfast.data.mat import MatFile
 from advfast.data.npy import numpy_errors, read_npy
-from advfast.data.pairs_arrays import read_matrix
-from advfast.data.pairs_images import Pixels, image_files, images_from_array, is_file
-from advfast.data.pairs_labels import labels_from_array, labels_from_text
-from advfast.data.pairs_source import Source, blame_row, read_lines
-from advfast.data.pairs_split import named_split
+from advfast.data.pairs.arrays import read_matrix
+from advfast.data.pairs.images import Pixels, image_files, images_from_array, is_file
+from advfast.data.pairs.labels import labels_from_array, labels_from_text
+from advfast.data.pairs.source import Source, blame_row, read_lines
+from advfast.data.pairs.split import named_split
 from advfast.errors import InputError
 
 # Of the names that a role has, the first one present is read.

@@ -12,8 +12,8 @@ import numpy as np
 from PIL import Image
 
 from advfast.data.images import ImageFiles, UnreadableImage, resize_and_crop
-from advfast.data.pairs_arrays import along, blocks, check_numbers, read_matrix
-from advfast.data.pairs_split import Blame
+from advfast.data.pairs.arrays import along, blocks, check_numbers, read_matrix
+from advfast.data.pairs.split import Blame
 from advfast.errors import InputError
 
 _PROBES = 16  # slices that decide between 0 to 1 and 0 to 255
