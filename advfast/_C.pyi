@@ -5,6 +5,9 @@ _Strided = tuple[int, bool, Sequence[int]]
 
 def level() -> int: ...
 def cap_level(cap: int, /) -> None: ...
+def may_have_lost_threads() -> bool: ...
+def compiler() -> str: ...
+def why_no_cuda() -> str: ...
 def use_huge_pages(address: int, size: int, /) -> None: ...
 def smooth_project(
     size: Sequence[int],
@@ -70,10 +73,25 @@ def sic_views_backward(
 def has_bf16() -> bool: ...
 def has_layers(bf16: bool, /) -> bool: ...
 
+class Operand:
+    def __init__(
+        self,
+        *,
+        base: int,
+        slot: int = 0,
+        offset: int,
+        height: int = 0,
+        width: int = 0,
+        channels: int = 0,
+        image_stride: int = 0,
+        row_stride: int = 0,
+        column_stride: int = 0,
+    ) -> None: ...
+
 class Program:
     def __init__(self, level: int, bf16: bool, /) -> None: ...
     def append(
-        self, kind: str, maps: dict[str, list[int]], settings: dict[str, Any], /
+        self, kind: str, operands: dict[str, Operand], settings: dict[str, Any], /
     ) -> None: ...
     def run(
         self, bases: Sequence[tuple[int, int]], images: int, piece: int, threads: int, /

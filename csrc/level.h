@@ -1,4 +1,4 @@
-// SIMD levels. Each csrc/*.cpp is compiled once per level and instantiates its entry points,
+// SIMD levels. A kernel's source is compiled once per level and instantiates its entry points,
 // `template <Level> void kernel(...)`, for kLevel alone. Bindings pick one with ADVFAST_DISPATCH.
 #pragma once
 
@@ -13,13 +13,16 @@ Level active_level();
 constexpr Level kLevel = Level::ADVFAST_LEVEL;
 #endif
 
+#ifdef ADVFAST_TOP_LEVEL
+// `level`, or the highest that this build has if that is lower.
+constexpr Level built(Level level) {
+  return level < Level::ADVFAST_TOP_LEVEL ? level : Level::ADVFAST_TOP_LEVEL;
+}
+#endif
+
 }  // namespace advfast
 
-#ifdef __x86_64__
-#define ADVFAST_DISPATCH(kernel)                             \
-  (active_level() == Level::avx512 ? &kernel<Level::avx512> \
-   : active_level() == Level::avx2 ? &kernel<Level::avx2>   \
+#define ADVFAST_DISPATCH(kernel)                                    \
+  (active_level() == Level::avx512 ? &kernel<built(Level::avx512)> \
+   : active_level() == Level::avx2 ? &kernel<built(Level::avx2)>   \
                                    : &kernel<Level::portable>)
-#else
-#define ADVFAST_DISPATCH(kernel) (&kernel<Level::portable>)
-#endif

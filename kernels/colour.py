@@ -1,4 +1,4 @@
-"""The colour jitters on a tile of pixels, with their gradients. The twin of csrc/colour.h."""
+"""The colour jitters on a tile of pixels, with their gradients. The twin of csrc/ops/colour.h."""
 
 import triton
 import triton.language as tl

@@ -71,7 +71,7 @@ Operand = Map | Floats | Tensor | None  # a Tensor is a constant
 
 @dataclass
 class Call:
-    """One layer of csrc/layers.h."""
+    """One layer of csrc/layers/layers.h."""
 
     kind: str
     operands: dict[str, Operand]
@@ -131,12 +131,14 @@ class Program:
         self.keys.setdefault(key, advance)
         return 1 + list(self.keys).index(key)
 
-    def _place(self, operand: Map | Floats | Tensor, phase: Sequence[slice] | None) -> list[int]:
+    def _place(
+        self, operand: Map | Floats | Tensor, phase: Sequence[slice] | None
+    ) -> extension.Operand:
         if isinstance(operand, Tensor):
             self._constants.append(operand)
-            return [0, 0, operand.data_ptr()] + [0] * 6
+            return extension.Operand(base=0, offset=operand.data_ptr())
         if isinstance(operand, Floats):
-            return [self._base(operand.key, 0), 0, 4 * operand.offset] + [0] * 6
+            return extension.Operand(base=self._base(operand.key, 0), offset=4 * operand.offset)
         buffer, start = operand.placed.buffer, operand.placed.start
         if buffer.external:
             base, slot = self._base(buffer.external, buffer.nbytes), 0
@@ -148,9 +150,17 @@ class Program:
             rows, columns = rows[phase[0]], columns[phase[1]]
         x = buffer.channels * buffer.bits // 8
         y = buffer.width * x
-        offset = rows.start * y + columns.start * x + start * buffer.bits // 8
-        size = len(rows), len(columns), round_up(operand.channels, 16)
-        return [base, slot, offset, *size, buffer.nbytes, rows.step * y, columns.step * x]
+        return extension.Operand(
+            base=base,
+            slot=slot,
+            offset=rows.start * y + columns.start * x + start * buffer.bits // 8,
+            height=len(rows),
+            width=len(columns),
+            channels=round_up(operand.channels, 16),
+            image_stride=buffer.nbytes,
+            row_stride=rows.step * y,
+            column_stride=columns.step * x,
+        )
 
     def run(self, tensors: Mapping[Any, Tensor], images: int = 1, piece: int = 1) -> None:
         bases = [(0, 0), *((tensors[key].data_ptr(), step) for key, step in self.keys.items())]

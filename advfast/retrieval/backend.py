@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from advfast.native import extension
+from advfast.native import extension, on_live_threads
 from advfast.retrieval.arrays import Array, is_tensor, kind, to_numpy
 
 BLOCK = 64
-"""The database is (blocks, words, BLOCK) int32; see csrc/hamming.h."""
+"""The database is (blocks, words, BLOCK) int32; see csrc/hamming/hamming.h."""
 UNITS = {32: "int32", 8: "uint8"}
 """What holds packed bits: words for the kernels, and bytes for users."""
 
@@ -61,7 +61,7 @@ class Host:
     def widen(self, chunk: Array) -> Array:
         """A piece of input that this backend can read; 16-bit floats become 32-bit ones."""
         if chunk.itemsize < 4 and kind(chunk) == "f":
-            chunk = chunk.float() if is_tensor(chunk) else chunk.astype(np.float32)
+            chunk = on_live_threads(chunk.float) if is_tensor(chunk) else chunk.astype(np.float32)
         return self.adopt(chunk)
 
     def pack(self, values: Array, threshold: float, unit: int = 32) -> Array:

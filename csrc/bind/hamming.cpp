@@ -1,5 +1,5 @@
 // Bindings of the Hamming kernels. Shapes are checked here, so that the kernels need not.
-#include "hamming.h"
+#include "hamming/hamming.h"
 
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
@@ -10,18 +10,13 @@
 #include <limits>
 #include <stdexcept>
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
-
 #include "bind/hamming_launch.h"
+#include "parallel.h"
 
 namespace py = pybind11;
 
-namespace advfast {
+namespace advfast::hamming {
 namespace {
-
-using namespace hamming;
 
 void require(bool holds, const char* message) {
   if (!holds) throw std::invalid_argument(message);
@@ -73,11 +68,7 @@ Pairs with_labels(Pairs pairs, const py::array& labels, const py::array& query_l
 // Runs a kernel without the GIL. With no thread count, OpenMP's default applies.
 template <class Kernel, class... Arguments>
 void run(Kernel kernel, int64_t threads, const Arguments&... arguments) {
-#ifdef _OPENMP
-  if (threads < 1) threads = omp_get_max_threads();
-#else
-  threads = 1;
-#endif
+  if (threads < 1) threads = default_threads();
   py::gil_scoped_release release;
   kernel(arguments..., threads);
 }
@@ -169,4 +160,4 @@ void bind_hamming(py::module_& module) {
   bind_launch(module, &run_on_host);
 }
 
-}  // namespace advfast
+}  // namespace advfast::hamming

@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "hamming_walk.h"
+#include "hamming/walk.h"
 
 namespace advfast::hamming {
 

@@ -1,5 +1,5 @@
 // A list of layers whose maps lie at offsets from base addresses, which each run supplies.
-#include "layers.h"
+#include "layers/layers.h"
 
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -46,33 +46,48 @@ const std::map<std::string, Map Layer::*> kMaps = {
 };
 
 template <Level L>
-void run_layer(const Layer& layer, Launch launch) {
-  switch (layer.kind) {
-    case Kind::correlate: return correlate<L>(layer, launch);
-    case Kind::pack: return pack<L>(layer, launch);
-    case Kind::weight_gradient: return weight_gradient<L>(layer, launch);
-    default: return pointwise<L>(layer, launch);
+void run_layer([[maybe_unused]] const Layer& layer, [[maybe_unused]] Launch launch) {
+  if constexpr (L != Level::portable) {  // which has no layers
+    switch (layer.kind) {
+      case Kind::correlate: return correlate<L>(layer, launch);
+      case Kind::pack: return pack<L>(layer, launch);
+      case Kind::weight_gradient: return weight_gradient<L>(layer, launch);
+      default: return pointwise<L>(layer, launch);
+    }
   }
 }
+
+// Where one of a layer's maps lies in a run, and its shape. Offsets and strides are in bytes.
+// Weights and statistics are plain floats, and leave the shape at zero.
+struct Operand {
+  int64_t base;    // which of the run's base addresses it starts from
+  int64_t slot;    // the room before its buffer, which it skips for each image of a piece
+  int64_t offset;  // from there to its first value
+  int64_t height, width;
+  int64_t channels;  // a multiple of 16
+  int64_t image_stride, row_stride, column_stride;
+};
 
 class Program {
  public:
   // An address, and the bytes by which it moves on for each image already done.
   using Base = std::pair<uintptr_t, int64_t>;
-  // The base's index, an offset for each image of a piece, a fixed one, and the rest of a Map.
-  using Place = std::array<int64_t, 9>;
 
   Program(int level, bool bf16) : level_(Level(level)), bf16_(bf16) {}
 
-  void append(const std::string& kind, const std::map<std::string, Place>& maps,
+  void append(const std::string& kind, const std::map<std::string, Operand>& operands,
               py::dict settings) {
     Step step{};
     Layer& layer = step.layer;
     layer.kind = kKinds.at(kind);
-    for (const auto& [name, place] : maps) {
-      const auto [base, slot, offset, height, width, channels, n, y, x] = place;
-      layer.*kMaps.at(name) = {nullptr, height, width, channels, n, y, x};
-      step.links.push_back({kMaps.at(name), base, slot, offset});
+    for (const auto& [name, operand] : operands) {
+      layer.*kMaps.at(name) = {.height = operand.height,
+                               .width = operand.width,
+                               .channels = operand.channels,
+                               .n = operand.image_stride,
+                               .y = operand.row_stride,
+                               .x = operand.column_stride};
+      step.links.push_back({kMaps.at(name), operand.base, operand.slot, operand.offset});
     }
     const auto set = [&]<class T>(const char* name, T& field) {
       if (settings.contains(name)) field = settings[name].cast<T>();
@@ -88,7 +103,7 @@ class Program {
   // Takes `piece` images at a time through every layer.
   void run(const std::vector<Base>& bases, int64_t images, int64_t piece, int threads) const {
     for (int64_t first = 0; first < images; first += piece) {
-      [[maybe_unused]] const Launch launch{std::min(piece, images - first), bf16_, threads};
+      const Launch launch{std::min(piece, images - first), bf16_, threads};
       for (const Step& step : steps_) {
         Layer layer = step.layer;
         for (const Link& link : step.links) {
@@ -96,10 +111,10 @@ class Program {
           (layer.*link.map).data = reinterpret_cast<char*>(address + first * advance +
                                                            launch.images * link.slot + link.offset);
         }
-#ifdef __x86_64__
-        (level_ == Level::avx512 ? run_layer<Level::avx512> : run_layer<Level::avx2>)(layer,
-                                                                                      launch);
-#endif
+        if (level_ == Level::avx512)
+          run_layer<built(Level::avx512)>(layer, launch);
+        else
+          run_layer<built(Level::avx2)>(layer, launch);
       }
     }
   }
@@ -138,7 +153,13 @@ bool has_layers([[maybe_unused]] bool bf16) {
 }  // namespace
 
 void bind_layers(py::module_& module) {
+  using namespace py::literals;
   module.def("has_layers", &has_layers);
+  py::class_<Operand>(module, "Operand")
+      .def(py::init<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t,
+                    int64_t>(),
+           py::kw_only(), "base"_a, "slot"_a = 0, "offset"_a, "height"_a = 0, "width"_a = 0,
+           "channels"_a = 0, "image_stride"_a = 0, "row_stride"_a = 0, "column_stride"_a = 0);
   py::class_<Program>(module, "Program")
       .def(py::init<int, bool>())
       .def("append", &Program::append)

@@ -4,15 +4,25 @@
 #include <algorithm>
 #include <atomic>
 
+#include "build_notes.h"
 #include "level.h"
+#include "parallel.h"
 
 namespace advfast {
 
+namespace hamming {
 void bind_hamming(pybind11::module_&);
+}
 void bind_layers(pybind11::module_&);
 void bind_ops(pybind11::module_&);
 
 namespace {
+
+#ifdef __clang__
+constexpr const char* kCompiler = "clang " __clang_version__;
+#else
+constexpr const char* kCompiler = "GCC " __VERSION__;
+#endif
 
 Level best_level() {
 #ifdef __x86_64__
@@ -38,7 +48,7 @@ bool has_bf16() {
 #endif
 }
 
-std::atomic<Level> level{best_level()};
+std::atomic<Level> level{built(best_level())};
 
 }  // namespace
 
@@ -50,11 +60,14 @@ PYBIND11_MODULE(_C, module) {
   using namespace advfast;
   module.def("level", [] { return static_cast<int>(active_level()); });
   module.def("cap_level", [](int cap) {
-    level = static_cast<Level>(std::clamp(cap, 0, static_cast<int>(best_level())));
+    level = static_cast<Level>(std::clamp(cap, 0, static_cast<int>(built(best_level()))));
   });
   module.def("has_bf16", &has_bf16);
+  module.def("may_have_lost_threads", &may_have_lost_threads);
+  module.def("compiler", [] { return kCompiler; });
+  module.def("why_no_cuda", [] { return kWhyNoCuda; });
 
-  bind_hamming(module);
+  hamming::bind_hamming(module);
   bind_layers(module);
   bind_ops(module);
 }

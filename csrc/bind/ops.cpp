@@ -1,5 +1,5 @@
 // Tensors cross as addresses and strides: a buffer export would cost more than a small kernel.
-#include "ops.h"
+#include "ops/ops.h"
 
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>

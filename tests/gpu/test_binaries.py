@@ -87,8 +87,16 @@ def test_every_specialisation_compiles():
 def test_the_cuda_kernel_spills_nothing(tmp_path, architecture):
     if f"sm_{architecture}" not in subprocess.getoutput("nvcc --list-gpu-code").split():
         pytest.skip("this nvcc is too old")
-    source = Path(__file__).parents[2] / "csrc/hamming_cuda.cuh"
+    csrc = Path(__file__).parents[2] / "csrc"
     options = f"-x cu -std=c++17 -O3 -cubin -arch=sm_{architecture} --resource-usage".split()
-    command = ["nvcc", *options, source, "-o", tmp_path / "kernel.cubin"]
+    command = [
+        "nvcc",
+        *options,
+        "-I",
+        csrc,
+        csrc / "hamming/cuda.cuh",
+        "-o",
+        tmp_path / "kernel.cubin",
+    ]
     text = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", text)) == {"0"}

@@ -1,9 +1,7 @@
 // Convolution as products of rows, one for each pixel or tile, with panels of packed weights.
 // A sum is always taken in the same order, whatever the batch and the threads.
-#ifdef __AVX2__
-
+#include "layers/winograd.h"
 #include "parallel.h"
-#include "winograd.h"
 
 namespace advfast {
 namespace {
@@ -96,7 +94,7 @@ int64_t block_rows(int64_t weight_bytes, int64_t row_bytes, int64_t least, int64
 
 template <class T>
 void direct(const Layer& layer, Launch launch) {
-  using Pixel = Ending<T>::Pixel;
+  using Pixel = typename Ending<T>::Pixel;
   const Map &in = layer.in, &out = layer.out;
   const int64_t taps = positions(layer), depth = ceil_div(layer.inputs, kPerWord<T>);
   const int64_t column = taps * depth;
@@ -293,5 +291,3 @@ void pack<kLevel>(const Layer& layer, Launch launch) {
 }
 
 }  // namespace advfast
-
-#endif

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "floats.h"
-#include "ops.h"
+#include "ops/ops.h"
 #include "parallel.h"
 
 namespace advfast {

@@ -5,11 +5,11 @@
 #include <cstdint>
 #include <vector>
 
-#include "hamming_scan.h"
-#include "hamming_walk.h"
+#include "hamming/scan.h"
+#include "hamming/walk.h"
 
 #ifdef ADVFAST_HAMMING_AVX512
-#include "hamming_avx512.h"
+#include "hamming/avx512.h"
 #endif
 
 namespace advfast::hamming {

@@ -1,6 +1,6 @@
 #include <vector>
 
-#include "ops.h"
+#include "ops/ops.h"
 #include "parallel.h"
 
 namespace advfast {

@@ -1,9 +1,7 @@
 // A convolution's weight gradient: for each tap, or each of Winograd's positions, a sum over
 // items (pixels or tiles) of the output's gradient times the input.
-#ifdef __AVX2__
-
+#include "layers/winograd.h"
 #include "parallel.h"
-#include "winograd.h"
 
 namespace advfast {
 namespace {
@@ -225,5 +223,3 @@ void weight_gradient<kLevel>(const Layer& layer, Launch launch) {
 }
 
 }  // namespace advfast
-
-#endif

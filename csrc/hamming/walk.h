@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "hamming.h"
+#include "hamming/hamming.h"
 
 #ifdef __CUDACC__
 #define ADVFAST_SHARED __host__ __device__ __forceinline__

@@ -7,7 +7,7 @@
 #include <bit>
 #include <cstdint>
 
-#include "hamming_scan.h"
+#include "hamming/scan.h"
 
 namespace advfast::hamming {
 namespace {

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "floats.h"
-#include "layers.h"
+#include "layers/layers.h"
 #include "tensor.h"
 
 #define ADVFAST_UNROLL _Pragma("GCC unroll 16")
@@ -53,9 +53,9 @@ ADVFAST_INLINE Floats words(const Floats (&values)[2]) {
   using Halves = int16_t __attribute__((vector_size(64)));
   Halves both;
   asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(both) : "v"(values[0]), "v"(values[1]));
-  return Floats(__builtin_shufflevector(both, both, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22,
-                                        7, 23, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30,
-                                        15, 31));
+  const Halves order{0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
+                     8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
+  return Floats(_mm512_permutexvar_epi16(__m512i(order), __m512i(both)));
 }
 
 ADVFAST_INLINE void accumulate(Bf16, Floats& sum, Floats a, Floats b) {

@@ -1,7 +1,7 @@
 // The kernel apart from its binding, so that it compiles by itself in a moment.
 #pragma once
 
-#include "hamming_walk.h"
+#include "hamming/walk.h"
 
 namespace advfast::hamming {
 

@@ -1,8 +1,8 @@
 // Counts per distance and sums of precisions, without a sort.
 #include <vector>
 
-#include "hamming.h"
-#include "hamming_tile.h"
+#include "hamming/hamming.h"
+#include "hamming/tile.h"
 
 namespace advfast::hamming {
 namespace {

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "floats.h"
-#include "ops.h"
+#include "ops/ops.h"
 
 namespace advfast {
 namespace {

@@ -6,8 +6,8 @@
 #include <utility>
 #include <vector>
 
-#include "hamming.h"
-#include "hamming_tile.h"
+#include "hamming/hamming.h"
+#include "hamming/tile.h"
 
 namespace advfast::hamming {
 namespace {

@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <vector>
 
-#include "colour.h"
+#include "ops/colour.h"
 #include "tensor.h"
 
 namespace advfast {

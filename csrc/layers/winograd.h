@@ -5,7 +5,7 @@
 
 #include <array>
 
-#include "layer_lanes.h"
+#include "layers/registers.h"
 
 namespace advfast {
 namespace {

@@ -1,9 +1,7 @@
 // The layers that memory limits rather than arithmetic: scaling, pools, padding and batch norm.
-#ifdef __AVX2__
-
 #include <cmath>
 
-#include "layer_lanes.h"
+#include "layers/registers.h"
 #include "parallel.h"
 
 namespace advfast {
@@ -385,5 +383,3 @@ void pointwise<kLevel>(const Layer& layer, Launch launch) {
 }
 
 }  // namespace advfast
-
-#endif

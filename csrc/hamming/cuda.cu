@@ -5,7 +5,7 @@
 #include <string>
 
 #include "bind/hamming_launch.h"
-#include "hamming_cuda.cuh"
+#include "hamming/cuda.cuh"
 
 namespace advfast::hamming {
 namespace {

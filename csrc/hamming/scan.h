@@ -12,8 +12,8 @@
 #include <arm_neon.h>
 #endif
 
-#include "hamming.h"
-#include "hamming_walk.h"
+#include "hamming/hamming.h"
+#include "hamming/walk.h"
 #include "lanes.h"
 #include "parallel.h"
 

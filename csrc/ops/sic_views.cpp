@@ -2,7 +2,7 @@
 // the whole image, so each direction makes two passes around one image of scratch.
 #include <numeric>
 
-#include "crop.h"
+#include "ops/crop.h"
 #include "parallel.h"
 
 namespace advfast {

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "planar.h"
+#include "ops/planar.h"
 
 namespace advfast {
 namespace {
