@@ -2,11 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS ?= dev
 
-.PHONY: build demo test lint bench sanitize gpu-check gpu-rehearse
+.PHONY: build demo test lint bench sanitize gpu-check gpu-rehearse FORCE
 
-.venv/installed: pyproject.toml
+# Rewritten only when EXTRAS changes.
+.venv/extras: FORCE
+	@mkdir -p .venv
+	@echo '$(EXTRAS)' | cmp -s - $@ || echo '$(EXTRAS)' > $@
+
+.venv/installed: pyproject.toml .venv/extras
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -e '.[$(EXTRAS)]'
+	@# With pip's own copies of these, `make build` would see other headers and compile again.
+	$(BIN)/pip install --upgrade ninja pybind11 setuptools
+	$(BIN)/pip install --no-build-isolation -e '.[$(EXTRAS)]'
 	@# An oracle for tests and benchmarks. Its own requirements pin a `requests` from 2020.
 	$(BIN)/pip install --no-deps torchattacks
 	touch $@
@@ -33,21 +40,31 @@ bench: build
 	$(BIN)/pytest -q $(CASES) $(if $(SAVE),--benchmark-json="$(SAVE)") \
 	$(if $(AGAINST),--benchmark-compare="$(AGAINST)" --benchmark-compare-fail=min:$(SLOWER))
 
-# The C++ kernels' tests under AddressSanitizer and UBSan, with GCC on Linux. They run in a copy, so
-# the ordinary build stays as it is. Python itself is not instrumented, so the runtime is preloaded,
-# with libstdc++ for it to find the exceptions.
-SANITIZED := build/sanitize
-SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
+# The checks below build in a copy, so that the ordinary build stays as it is.
+# $(call build_copy,VARIABLES) makes build/TARGET, compiled with those variables.
+COPY = build/$@
+VENV_PYTHON := "$(abspath $(BIN))/python"
+define build_copy
+mkdir -p $(COPY)
+cd $(COPY) && rm -rf advfast csrc kernels tests
+cp -pR advfast csrc kernels tests setup.py pyproject.toml README.md LICENSE $(COPY)
+ln -s ../kernels $(COPY)/advfast/kernels
+cd $(COPY) && NVCC= $(1) $(VENV_PYTHON) setup.py -q build_ext --inplace
+endef
 KERNEL_TESTS := tests/ops $(addprefix tests/retrieval/test_,inputs.py metrics.py search.py)
+ONLY_CPP := -k 'not triton and not compile and not reference'
+# The highest level worth compiling only to run it.
+OWN_SIMD := ADVFAST_BUILD_SIMD=$$(cd "$(CURDIR)" && $(VENV_PYTHON) -c \
+	'from advfast.native import simd_level; print(simd_level())')
+
+# The C++ kernels' tests under AddressSanitizer and UBSan, with GCC on Linux. Python itself is not
+# instrumented, so the runtime is preloaded, with libstdc++ for it to find the exceptions.
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
 sanitize: .venv/installed
-	mkdir -p $(SANITIZED)
-	cd $(SANITIZED) && rm -rf advfast csrc kernels tests
-	cp -pR advfast csrc kernels tests setup.py pyproject.toml README.md LICENSE $(SANITIZED)
-	cd $(SANITIZED) && NVCC= CXXFLAGS='-O1 -g1 $(SANITIZERS)' LDFLAGS='$(SANITIZERS)' \
-	"$(abspath $(BIN))/python" setup.py -q build_ext --inplace
-	cd $(SANITIZED) && ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
+	$(call build_copy,$(OWN_SIMD) CXXFLAGS='-O1 -g1 $(SANITIZERS)' LDFLAGS='$(SANITIZERS)')
+	cd $(COPY) && ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	"$(abspath $(BIN))/python" -m pytest -q --capture=sys -k 'not triton and not compile' $(KERNEL_TESTS)
+	$(VENV_PYTHON) -m pytest -q --capture=sys $(ONLY_CPP) $(KERNEL_TESTS)
 
 # These use the installed torch and need no network. The package goes in a folder of its own, so the
 # environment is left as it was. CHECK takes further options, such as --only=step.

@@ -1,4 +1,4 @@
-"""Packing, Hamming distances and counts per distance. The layouts are those of csrc/hamming.h."""
+"""Packing, Hamming distances and counts per distance. The layouts are in csrc/hamming."""
 
 import torch
 import triton
@@ -16,7 +16,7 @@ def _count_bits(word: tl.tensor) -> tl.tensor:
     x = x - ((x >> 1) & 0x55555555)
     x = (x & 0x33333333) + ((x >> 2) & 0x33333333)
     x = (x + (x >> 4)) & 0x0F0F0F0F
-    return (tl.mul(x, 0x01010101, sanitize_overflow=False) >> 24).to(tl.int32)
+    return (tl.core.mul(x, 0x01010101, sanitize_overflow=False) >> 24).to(tl.int32)
 
 
 @triton.jit

@@ -40,9 +40,10 @@ def doctor(
     """Print versions, the device, and the backend that each op will use."""
     import torch
 
-    from advfast.native import simd_level
+    from advfast.native import extension, simd_level
     from advfast.ops import backend_for
     from advfast.training.hardware import pick_device, pick_dtype
+    from advfast.triton_probe import why_no_triton
 
     facts = {"python": platform.python_version()}
     for package in ("advfast", "torch", "timm", "triton"):
@@ -50,6 +51,10 @@ def doctor(
         facts[package] = found.version if found else "not installed"
     device = pick_device()
     facts["cpu"] = f"{platform.machine()}, {simd_level()}, {torch.get_num_threads()} threads"
+    facts["built with"] = extension.compiler().strip()
+    why = extension.why_no_cuda()
+    facts["cuda module"] = f"left out, as {why}" if why else "built"
+    facts["triton kernels"] = f"off, as {why}" if (why := why_no_triton()) else "ready for a GPU"
     facts["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
     facts["precision"] = str(pick_dtype(device)).removeprefix("torch.")
     backend = backend_for(torch.empty(0, device=device))

@@ -1,7 +1,6 @@
 """Chooses an op's backend, and registers its kernels with torch."""
 
 import importlib
-import importlib.util
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -11,11 +10,11 @@ from torch import Tensor
 
 from advfast.errors import InputError
 from advfast.native import extension
+from advfast.triton_probe import TRITON_INSTALLED, why_no_triton
 
 BACKENDS = ("reference", "cpp", "triton")
 
 _LIBRARY = torch.library.Library("advfast", "FRAGMENT")
-_HAS_TRITON = importlib.util.find_spec("triton") is not None
 _forced: str | None = None
 
 
@@ -25,7 +24,12 @@ def backend_for(tensor: Tensor) -> str:
         return "reference"
     if tensor.is_cpu:
         return _forced or "cpp"
-    return "triton" if tensor.is_cuda and _HAS_TRITON else "reference"
+    return "triton" if tensor.is_cuda and _triton_works() else "reference"
+
+
+def _triton_works() -> bool:
+    # torch.compile cannot trace the probe, and itself needs all that the probe looks for.
+    return TRITON_INSTALLED if torch.compiler.is_compiling() else not why_no_triton()
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import importlib.util
+import importlib
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 
 from advfast.retrieval.arrays import Array, to_numpy
 from advfast.retrieval.backend import HOST, Database, Host, Queries
+from advfast.triton_probe import why_no_triton
 
 # Counters of (query, chunk, distance) in one batch. With the prefix sums each takes 32 bytes.
 _COUNTERS = 1 << 22
@@ -168,7 +169,7 @@ def _on_host(database: Database) -> Database:
 @functools.cache
 def cuda_backend(device: torch.device) -> Host:
     """The best kernels that this install has for a CUDA device."""
-    if importlib.util.find_spec("triton") is None:
+    if why_no_triton():
         return HOST
     try:
         module = importlib.import_module("advfast._cuda")
