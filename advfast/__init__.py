@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from advfast.models.frozen import freeze
+    from advfast.engine.frozen import freeze
 
 __all__ = ["freeze"]
 
@@ -12,5 +12,5 @@ __all__ = ["freeze"]
 def __getattr__(name: str) -> Any:
     """Imports torch late, so that `advfast --help` answers at once."""
     if name in __all__:
-        return getattr(import_module("advfast.models.frozen"), name)
+        return getattr(import_module("advfast.engine.frozen"), name)
     raise AttributeError(f"module 'advfast' has no attribute {name!r}")

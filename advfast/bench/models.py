@@ -18,7 +18,7 @@ from advfast.bench.case import (
     compiled,
     uncompiled,
 )
-from advfast.models import frozen
+from advfast.engine import frozen
 from advfast.models.classifier import Classifier, ClassifierLike, FrozenClassifier, load_classifier
 from advfast.training.hardware import pick_device, pick_dtype
 

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from advfast.engine.frozen import Frozen, frozen_copy
 from advfast.errors import InputError
-from advfast.models.frozen import Frozen, frozen_copy
 from advfast.models.hugging_face import load_transformers
 from advfast.models.weights import timm_with_weights
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from advfast.models.lowering import cropped
+from advfast.engine.lower import cropped
 
 
 def _norm_relu(channels: int) -> list[nn.Module]:

@@ -8,8 +8,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from advfast.engine.frozen import freeze
 from advfast.errors import InputError
-from advfast.models.frozen import freeze
 from advfast.training.hardware import pick_device
 from advfast.training.run import open_run
 from advfast.transfer.adversary import Adversary

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from advfast.engine.frozen import frozen_copy
 from advfast.errors import InputError
-from advfast.models.frozen import frozen_copy
 from advfast.ops import use_backend
 from advfast.ops.checks import MAX_SIDE
 from advfast.ops.quantise import budget_levels, rounded

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from advfast.models.fused import fused
+from advfast.engine.fused import fused
 from advfast.models.generators import ResNetGenerator, ShallowNet, UNet
 from advfast.ops import smooth_project
 from advfast.ops.uploads import per_channel

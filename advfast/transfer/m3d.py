@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD
 
+from advfast.engine.frozen import frozen_copy
 from advfast.errors import InputError
 from advfast.models.classifier import FrozenClassifier
 from advfast.models.ensemble import Surrogate
-from advfast.models.frozen import frozen_copy
 from advfast.ops.precision import autocast
 from advfast.training.method import Done, Updates
 from advfast.transfer.generator import Generator

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from advfast.engine.frozen import freeze
 from advfast.models.classifier import load_timm
-from advfast.models.frozen import freeze
 
 MEASURES = ("ssim", "lpips", "l2")
 LPIPS_BACKBONE = "vgg16.tv_in1k"

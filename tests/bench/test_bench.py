@@ -9,9 +9,9 @@ import torch
 from advfast import bench
 from advfast.bench import plain
 from advfast.bench.case import compiled
+from advfast.engine.program import Program
 from advfast.errors import InputError
 from advfast.ops.dispatch import Kernel
-from advfast.ops.program import Program
 from advfast.transfer.train import METHODS
 from tests.toys import colour_classifier
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 
 from advfast.data.pairs import Pairs
-from advfast.models.frozen import Frozen
+from advfast.engine.frozen import Frozen
 from advfast.ops.draws import host_random_state
 from advfast.training import audit
 from advfast.training.audit import Audit

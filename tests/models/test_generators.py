@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from advfast import freeze
-from advfast.models.fused import fused
+from advfast.engine.fused import fused
 from advfast.models.generators import ResNetGenerator, UNet
 from advfast.native import extension
 

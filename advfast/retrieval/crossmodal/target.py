@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from advfast.data.pairs import Pairs
+from advfast.engine.frozen import frozen_copy
 from advfast.errors import InputError
 from advfast.models.classifier import Classifier, FrozenClassifier
-from advfast.models.frozen import frozen_copy
 from advfast.ops.uploads import upload
 from advfast.retrieval.crossmodal.inputs import MODALITIES, OTHER, Rows, chunks, load, vectors
 from advfast.retrieval.index import HammingIndex

@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 from advfast import freeze
-from advfast.models.fused import fused
-from advfast.models.lowering import cropped
+from advfast.engine.fused import fused
+from advfast.engine.lower import cropped
+from advfast.engine.program import Pool
+from advfast.engine.region import Region
 from advfast.native import extension
 from advfast.ops.precision import autocast
-from advfast.ops.program import Pool
-from advfast.ops.region import Region
 
 CPU = torch.device("cpu")
 
@@ -177,7 +177,7 @@ def test_extreme_convolutions(layer, count, dtype, threads):
 
 
 def test_an_image_gives_the_same_bits_in_any_batch_on_any_threads(dtype, threads, monkeypatch):
-    monkeypatch.setattr("advfast.ops.region._PIECE_BYTES", 60_000)  # uneven pieces
+    monkeypatch.setattr("advfast.engine.region._PIECE_BYTES", 60_000)  # uneven pieces
     layers = [nn.Conv2d(3, 32, 3, 2), nn.ReLU(), nn.Conv2d(32, 528, 3), nn.ReLU()]
     frozen = freeze(nn.Sequential(*layers, nn.Conv2d(528, 528, 1), nn.MaxPool2d(2)), dtype=dtype)
     x = torch.rand(11, 3, 13, 19, requires_grad=True)

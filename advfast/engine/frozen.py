@@ -12,14 +12,14 @@ from torch import Tensor, fx, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._pytree import tree_flatten
 
+from advfast.engine.frozen_conv import FrozenConv
+from advfast.engine.lower import MAP_LAYERS, lower
+from advfast.engine.program import Pool
+from advfast.engine.trace import call_instead, called, draws_undone, fold, trace
 from advfast.errors import InputError
-from advfast.models.frozen_conv import FrozenConv
-from advfast.models.lowering import MAP_LAYERS, lower
-from advfast.models.tracing import call_instead, called, draws_undone, fold, trace
 from advfast.native import extension
 from advfast.ops.dispatch import untraced
 from advfast.ops.precision import autocast
-from advfast.ops.program import Pool
 
 
 def freeze(model: nn.Module, *, dtype: torch.dtype = torch.float32) -> "Frozen":

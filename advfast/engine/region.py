@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from advfast.engine.layers import Convolution, Crop, Layer
+from advfast.engine.plan import Plan, Unsupported
+from advfast.engine.program import SAVED, SCRATCH, Map, Pool, Program, buffers, empty, round_up
 from advfast.native import extension
 from advfast.ops.dispatch import backend_for, refuse_second_derivative, untraced
-from advfast.ops.layers import Convolution, Crop, Layer
-from advfast.ops.plan import Plan, Unsupported
-from advfast.ops.program import SAVED, SCRATCH, Map, Pool, Program, buffers, empty, round_up
 
 # A frozen region takes as many images at once as keep its largest map within this, per thread.
 _PIECE_BYTES = 4 << 20

@@ -5,10 +5,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from advfast.models.lowering import lower
-from advfast.models.tracing import hooked, trace
+from advfast.engine.lower import lower
+from advfast.engine.program import Pool
+from advfast.engine.trace import hooked, trace
 from advfast.ops.dispatch import backend_for, untraced
-from advfast.ops.program import Pool
 
 _GRAPHS: WeakKeyDictionary[nn.Module, tuple[list[int], nn.Module]] = WeakKeyDictionary()
 

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from advfast.ops.plan import Plan, require
-from advfast.ops.program import Call, Floats, Map, Operand, Program, empty, round_up
+from advfast.engine.plan import Plan, require
+from advfast.engine.program import Call, Floats, Map, Operand, Program, empty, round_up
 
 Pair = tuple[int, int]
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from advfast.ops.program import Buffer, Call, Floats, Map, Operand, round_up
+from advfast.engine.program import Buffer, Call, Floats, Map, Operand, round_up
 
 
 class Unsupported(Exception):

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from advfast.models.tracing import call_instead, called, in_place
-from advfast.ops import layers
-from advfast.ops.plan import Unsupported, require
-from advfast.ops.program import Pool
-from advfast.ops.region import Region, Step
+from advfast.engine import layers
+from advfast.engine.plan import Unsupported, require
+from advfast.engine.program import Pool
+from advfast.engine.region import Region, Step
+from advfast.engine.trace import call_instead, called, in_place
 
 MAP_LAYERS: dict[type, Callable[[Any], layers.Layer]] = {
     nn.Conv2d: layers.Convolution,
