@@ -17,7 +17,7 @@ def map_command(
         list[Path],
         typer.Argument(
             metavar="FILE...",
-            help="One .mat or .npz of cross-modal codes, or four .npy, .mat or text files: "
+            help="One .mat or .npz of codes and labels, or four .npy, .mat or text files: "
             "query codes, database codes, query labels, database labels.",
         ),
     ],
@@ -28,7 +28,7 @@ def map_command(
         str, typer.Option(help="What the cutoff means: deephash, hashnet, all-relevant or dcmh.")
     ] = "deephash",
     packed: Annotated[
-        bool, typer.Option("--packed", help="Codes are bytes, low bit first.")
+        bool, typer.Option("--packed", help="Codes are bytes, or one integer each.")
     ] = False,
     bits: Annotated[int | None, typer.Option(help="The length of packed codes.")] = None,
     threshold: Annotated[
@@ -44,7 +44,8 @@ def map_command(
     options: dict[str, Any] = {"k": k, "convention": convention.lower()}
     meaning = str(Convention(k, "index", convention.lower()))
     results: dict[str, dict[str, float]] = {}
-    for task, (queries, database, query_labels, labels) in read_saved_codes(files).items():
+    tasks = read_saved_codes(files, packed)
+    for task, (queries, database, query_labels, labels) in tasks.items():
         try:
             index = HammingIndex(database, packed, labels=labels, bits=bits, threshold=threshold)
             results[task] = {
@@ -56,7 +57,7 @@ def map_command(
                 "chance": chance_map(query_labels, labels),
             }
         except InputError as error:
-            message = str(error).replace("packed=True", "--packed")
+            message = str(error).replace("packed=True", "--packed").replace("the index ", "")
             raise InputError(message.replace("a threshold", "--threshold")) from None
 
     if as_json:

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,7 +12,14 @@ from typing import Self
 from advfast.data.classes import IMAGENET_CLASSES, class_index
 from advfast.data.images import SUFFIXES, ImageFiles
 from advfast.data.labels import labels_from_file, same_name
+from advfast.data.variables import VALIDATION
 from advfast.errors import InputError
+
+# Such as train, Test, val2017, seg_train or training_set.
+_SPLIT = re.compile(
+    rf"(?i)(?:.*[\W_])?(train|test|eval|{'|'.join(VALIDATION)})(?:ing)?"
+    r"[\W_]?(?:set|data|images|\d+)?"
+)
 
 
 class ImageFolder:
@@ -91,6 +99,12 @@ class ImageFolder:
     def _from_folders(self, classes: int) -> list[int] | None:
         parents = [name.partition("/")[0] if "/" in name else "" for name in self._whole]
         folders = sorted(set(parents))
+        splits = {m[1].lower(): m[0] for m in map(_SPLIT.fullmatch, folders) if m}
+        if len(splits) > 1:  # `train` alone is a class of CIFAR-100 and VOC
+            raise InputError(
+                f"{' and '.join(splits.values())} in {self.root} are parts of a data set, not"
+                f" classes: give one of them, such as {self.root / max(splits.values())}"
+            )
         if "" in folders and len(folders) > 1:
             raise InputError(f"{self.root} holds both class folders and images outside them")
         in_order = {folder: index for index, folder in enumerate(folders)}

@@ -1,4 +1,4 @@
-"""What the readers refuse before they read it."""
+"""Limits of size, checked before a file or an array is read."""
 
 import math
 from pathlib import Path

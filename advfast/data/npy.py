@@ -1,4 +1,4 @@
-"""NumPy's files, and what goes wrong in reading them."""
+"""Read NumPy's files, with errors that name them."""
 
 import zipfile
 import zlib
@@ -24,6 +24,6 @@ def numpy_errors(where: object) -> Iterator[None]:
 
 
 def read_npy(path: Path) -> np.ndarray:
-    """Mapped, so that only what is used is read."""
+    """The array, memory-mapped."""
     with numpy_errors(path):
         return np.lib.format.open_memmap(path, "r")

@@ -9,14 +9,19 @@ import numpy as np
 
 from advfast.data.limits import refuse_pickle
 from advfast.data.npy import numpy_errors, read_npy
-from advfast.data.text_matrix import read_text_matrix
+from advfast.data.text_matrix import Content, read_text_matrix
+from advfast.data.variables import ROLES, split_variables
 from advfast.errors import InputError
 
-# Query images and texts, database images and texts, query and database labels.
-LAYOUTS = (
-    ("q_img", "q_txt", "r_img", "r_txt", "q_l", "r_l"),
-    ("Qi", "Qt", "Di", "Dt", "query_L", "retrieval_L"),
-)
+_ROLES = {
+    "images": (*ROLES["images"], "bx", "bi"),
+    "texts": (*ROLES["texts"], "by", "bt"),
+    "codes": ("codes", "code", "hash", "binary", "b"),
+    "labels": ROLES["labels"],
+}
+# Each task's query codes and database codes.
+_CROSS_MODAL = {"image to text": ("images", "texts"), "text to image": ("texts", "images")}
+_ONE_MODALITY = {"query to database": ("codes", "codes")}
 
 
 class SavedCodes(NamedTuple):
@@ -28,31 +33,36 @@ class SavedCodes(NamedTuple):
     database_labels: np.ndarray
 
 
-def read_saved_codes(paths: Sequence[Path]) -> dict[str, SavedCodes]:
-    """Tasks by name, from one .mat or .npz of `LAYOUTS`, or from a file for each of four arrays."""
+def read_saved_codes(paths: Sequence[Path], packed: bool = False) -> dict[str, SavedCodes]:
+    """Tasks by name, from one .mat or .npz, or from a file for each of four arrays."""
     if len(paths) == 4:
-        arrays = [_read_array(path, bit_strings=n < 2) for n, path in enumerate(paths)]
-        return {"query to database": _items_first(*arrays)}
+        codes = [_read_array(path, "packed" if packed else "codes") for path in paths[:2]]
+        labels = [_read_array(path, "labels") for path in paths[2:]]
+        return {"query to database": _items_first(*codes, *labels)}
     if len(paths) != 1 or paths[0].suffix.lower() not in (".mat", ".npz"):
         raise InputError(
-            "give one .mat or .npz file of cross-modal codes, or four files: "
+            "give one .mat or .npz file of codes and labels, or four files: "
             "query codes, database codes, query labels, database labels"
         )
     with _open_archive(paths[0]) as (archive, names):
-        spelt = {name.lower(): name for name in names}
-        layout = max(LAYOUTS, key=lambda layout: sum(name.lower() in spelt for name in layout))
-        if missing := [name for name in layout if name.lower() not in spelt]:
-            raise InputError(
-                f"{paths[0]} lacks {', '.join(missing)}: it has {', '.join(names) or 'nothing'}, "
-                f"and needs {' or '.join(' '.join(layout) for layout in LAYOUTS)}"
-            )
-        images, texts, all_images, all_texts, *labels = (
-            np.asarray(archive[spelt[name.lower()]]) for name in layout
-        )
-    return {
-        "image to text": _items_first(images, all_texts, *labels),
-        "text to image": _items_first(texts, all_images, *labels),
-    }
+        parts = split_variables(names, _ROLES, paths[0])
+        query, database = parts.get("query", {}), parts.get("database") or parts.get("train", {})
+
+        def read(part: str, found: dict[str, str], role: str) -> np.ndarray:
+            if role not in found:
+                raise InputError(
+                    f"{paths[0]} lacks the {part} {role}: it has {', '.join(names) or 'nothing'},"
+                    " and needs names like q_img q_txt r_img r_txt q_l r_l, or B_te B_db L_te L_db"
+                )
+            return np.asarray(archive[found[role]])
+
+        # Beside codes, images and texts are the features that they were made from.
+        tasks = _ONE_MODALITY if "codes" in query | database else _CROSS_MODAL
+        labels = [read("query", query, "labels"), read("database", database, "labels")]
+        return {
+            task: _items_first(read("query", query, one), read("database", database, two), *labels)
+            for task, (one, two) in tasks.items()
+        }
 
 
 @contextmanager
@@ -68,13 +78,13 @@ def _open_archive(path: Path) -> Iterator[tuple[Any, list[str]]]:
     yield arrays, list(arrays)
 
 
-def _read_array(path: Path, bit_strings: bool) -> np.ndarray:
+def _read_array(path: Path, content: Content) -> np.ndarray:
     suffix = path.suffix.lower()
     if suffix == ".npy":
         return read_npy(path)
     refuse_pickle(path)
     if suffix not in (".mat", ".npz"):
-        return read_text_matrix(path, bit_strings=bit_strings)
+        return read_text_matrix(path, content)
     with _open_archive(path) as (archive, names):
         if len(names) != 1:
             raise InputError(f"{path} should hold one array, but has: {', '.join(names)}")

@@ -1,4 +1,4 @@
-"""NumPy arrays and tensors side by side. NumPy users never pay for importing torch."""
+"""Helpers that take NumPy arrays and tensors alike, and never import torch."""
 
 import operator
 import sys

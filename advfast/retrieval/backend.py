@@ -1,4 +1,4 @@
-"""The packed forms, and the kernels that run on them in host memory."""
+"""The packed database and queries, and the C++ kernels that run on them."""
 
 import sys
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from advfast.retrieval.arrays import Array, is_tensor, kind, to_numpy
 BLOCK = 64
 """The database is (blocks, words, BLOCK) int32; see csrc/hamming/hamming.h."""
 UNITS = {32: "int32", 8: "uint8"}
-"""What holds packed bits: words for the kernels, and bytes for users."""
+"""The dtype of packed bits, by width: words for the kernels, and bytes for users."""
 
 
 @dataclass
@@ -83,7 +83,7 @@ class Host:
         return out
 
     def batches(self, database: Database, count: int) -> Iterator[slice]:
-        """Runs of queries. Between them Ctrl-C is heard and scratch memory is freed."""
+        """Slices of the queries, small enough that Ctrl-C works and scratch memory is bounded."""
         step = self._batch_size(database)
         return (slice(start, min(count, start + step)) for start in range(0, count, step))
 

@@ -1,4 +1,4 @@
-"""The kernels for CUDA tensors: Triton counts, and the CUDA module walks in index order."""
+"""The kernels for CUDA tensors: Triton counts items per distance, and CUDA ranks them."""
 
 import contextlib
 import functools
@@ -19,7 +19,7 @@ _COUNTERS = 1 << 22
 
 
 class Device(Host):
-    """`walk` launches the CUDA kernel. Without it, the host does the work that depends on order."""
+    """`walk` launches the CUDA kernel that ranks. Without it, the host ranks."""
 
     xp = torch
     pack_elements = 1 << 23

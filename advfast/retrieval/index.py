@@ -29,8 +29,8 @@ class HammingIndex:
     Args:
         codes: (N, bits) of ±1, 0/1, bool or raw outputs: a bit is set where a value is above 0.
             The index lives on their device.
-        packed: whether `codes` are uint8 bytes, low bit first, as in faiss. Queries are then
-            packed too, unless a call says otherwise.
+        packed: whether `codes` are bytes, low bit first, as in faiss, or one integer each.
+            Queries are then packed too, unless a call says otherwise.
         labels: class ids, (N,) or (N, 1), or multi-hot (N, classes). The metrics need them.
         bits: the length of packed codes that do not fill their last byte.
         threshold: replaces the 0 above, for the queries too: 0.5 for sigmoid outputs.

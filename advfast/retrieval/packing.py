@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from advfast.errors import InputError
-from advfast.retrieval.arrays import Array, as_array, in_kind, kind, whole_number
+from advfast.retrieval.arrays import Array, as_array, in_kind, kind, to_numpy, whole_number
 from advfast.retrieval.backend import BLOCK, UNITS, Host
 from advfast.retrieval.dispatch import backend_of
 
@@ -17,11 +17,12 @@ MAX_SIZE = 2_000_000_000
 
 # Fewer queries or bits than these may be all non-negative by chance.
 _TELLING_ROWS, _TELLING_BITS = 8, 16
+_MOST_WORDS, _PROBED = 16, 256  # columns and rows that are checked for signed hashes
 
 
 @dataclass
 class _Values:
-    """What has been seen of an array's values."""
+    """The range of an array's values, gathered a chunk at a time."""
 
     name: str
     low: float = math.inf
@@ -76,16 +77,23 @@ def _pack(
 
 def check_codes(value: Any, name: str, packed: bool, bits: int | None) -> tuple[Array, int]:
     """The codes as a matrix, and their length in bits, which must be `bits` if that is given."""
-    codes = as_array(value, name)
+    codes = _as_bytes(value, name, bits) if packed else as_array(value, name)
     if codes.ndim != 2:
         hint = "; pass one code as code[None]" if codes.ndim == 1 and len(codes) else ""
+        if hint and not packed and kind(codes) in "iu":
+            hint += ", or packed=True if each integer is a hash"
         empty = " are empty: they" if codes.shape == (0,) else ""
         raise InputError(
             f"{name}{empty} must have shape (items, bits), not {tuple(codes.shape)}{hint}"
         )
     width = codes.shape[1]
     if packed and (kind(codes) != "u" or codes.itemsize != 1):
-        raise InputError(f"packed {name} must be uint8, not {codes.dtype}")
+        raise InputError(
+            f"packed {name} must be uint8, rows of other unsigned integers, or one integer each,"
+            f" not {codes.dtype}"
+        )
+    if not packed and codes.itemsize > 1 and kind(codes) == "i" and len(codes) * width > 0:
+        _refuse_hashes(codes, name)
     if bits is None:
         bits = 8 * width if packed else width
     elif width != (-(-whole_number(bits, "bits", 1) // 8) if packed else bits):
@@ -96,6 +104,39 @@ def check_codes(value: Any, name: str, packed: bool, bits: int | None) -> tuple[
         hint = "; are they transposed?" if bits > MAX_BITS >= len(codes) else ""
         raise InputError(f"{name} have {bits} bits; 1 to {MAX_BITS:,} are supported{hint}")
     return codes, int(bits)
+
+
+def _as_bytes(value: Any, name: str, bits: int | None) -> Array:
+    """Packed codes, with one integer each or rows of unsigned words as their bytes, low first."""
+    size = None if bits is None else -(-whole_number(bits, "bits", 1) // 8)
+    if isinstance(value, list | tuple) and value and all(type(code) is int for code in value):
+        # NumPy would round these to floats, or refuse those above 64 bits.
+        length = min(size or 8, MAX_BITS // 8)
+        try:
+            content = b"".join(x.to_bytes(length, "little", signed=x < 0) for x in value)
+        except OverflowError:
+            raise InputError(f"{name} need more than {8 * length} bits: give bits=") from None
+        return np.frombuffer(content, np.uint8).reshape(-1, length)
+    codes = as_array(value, name)
+    single = codes.ndim == 1 or codes.shape[1:] == (1,)
+    words = codes.ndim == 2 and kind(codes) == "u"
+    if codes.itemsize == 1 or not len(codes) or not (words or (single and kind(codes) in "iu")):
+        return codes
+    host = to_numpy(codes).reshape(len(codes), -1)
+    rows = np.ascontiguousarray(host, host.dtype.newbyteorder("<")).view(np.uint8)
+    if size is not None and size < rows.shape[1] and not rows[:, size:].any():
+        rows = rows[:, :size]
+    elif size is not None and single and rows.shape[1] < size <= 8 and host.min() >= 0:
+        rows = np.pad(rows, [(0, 0), (0, size - rows.shape[1])])
+    return in_kind(rows, codes)
+
+
+def _refuse_hashes(codes: Array, name: str) -> None:
+    """Signed hashes would pass for a few raw outputs, of which only the signs count."""
+    if codes.shape[1] <= _MOST_WORDS:
+        top = codes[:_PROBED]
+        if max(-int(top.min()), int(top.max())) > (1 << 24 if codes.shape[1] > 1 else 255):
+            raise InputError(f"{name} look like hashes kept as integers: pass packed=True")
 
 
 def encode_bytes(codes: Array, name: str, bits: int, to: Host, *, database: bool) -> Array:
@@ -135,14 +176,15 @@ def encode_values(
         return words
     if kind(codes) != "u" and not database and (rows < _TELLING_ROWS or bits < _TELLING_BITS):
         return words
-    if kind(codes) == "f":
+    taker = "the index " if name == "query codes" else ""
+    if kind(codes) == "f" and seen.high < 1 << 16:
         raise InputError(
             f"{name} are all non-negative and not just 0 and 1, like sigmoid outputs, so nearly "
-            "every bit would be set; give a threshold (0.5 for a sigmoid)"
+            f"every bit would be set; give {taker}a threshold (0.5 for a sigmoid)"
         )
     raise InputError(
         f"{name} hold values up to {seen.high:g} and none below 0; "
-        "if they are packed bytes, pass packed=True, or else give a threshold"
+        f"if they are packed, pass packed=True, or else give {taker}a threshold"
     )
 
 

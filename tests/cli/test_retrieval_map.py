@@ -6,12 +6,16 @@ import sys
 import numpy as np
 import pytest
 
-from advfast.data.saved_codes import LAYOUTS
 from advfast.retrieval import chance_map, pack_codes
 from tests.data.mat_files import save_v5, save_v73
 from tests.retrieval import oracle
 
 PROBLEM = oracle.problem(0, 7, 60, 12, 4)
+LAYOUTS = [
+    ["q_img", "q_txt", "r_img", "r_txt", "q_l", "r_l"],
+    ["Qi", "Qt", "Di", "Dt", "query_L", "retrieval_L"],
+    ["BxTest", "ByTest", "BxTrain", "ByTrain", "L_te", "L_tr"],
+]
 
 
 def expected(problem, *convention):
@@ -120,7 +124,7 @@ def test_bad_files_get_one_line(run, tmp_path):
         error = run(tmp_path / name, *paths[1:])
         assert error.startswith("error: ")
         assert message in error
-    assert "lacks query_L, retrieval_L" in run(tmp_path / "some.mat")
+    assert "lacks the query labels" in run(tmp_path / "some.mat")
     assert "or four files" in run(*paths[:3])
     assert "7 database labels for 60 codes" in run(*paths[:2], paths[3], paths[2])
 
@@ -129,3 +133,25 @@ def test_scoring_files_does_not_import_torch(tmp_path):
     script = "import sys; sys.modules['torch'] = None; from advfast.cli import main; main()"
     command = [sys.executable, "-c", script, "retrieval", "map", *four_files(tmp_path, PROBLEM)]
     assert "chance" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def test_one_modality_in_one_file(run, tmp_path):
+    stored = dict(zip(["B_te", "B_db", "testL", "databaseL"], PROBLEM, strict=True))
+    save_v5(tmp_path / "codes.mat", stored | {"B_tr": PROBLEM[1][:9], "id": 3})
+    results = json.loads(run(tmp_path / "codes.mat", "--json"))["results"]
+    assert results["query to database"]["map"] == expected(PROBLEM)
+
+
+def test_integer_hashes_and_lists_of_images(run, tmp_path):
+    problem = oracle.problem(0, 7, 60, 64, 4)
+    lines = [map(str, pack_codes(codes).view("<u8")[:, 0]) for codes in problem[:2]]
+    lines += [
+        [f"images/{n}.jpg {' '.join(str(int(x)) for x in row)}" for n, row in enumerate(labels)]
+        for labels in problem[2:]
+    ]
+    paths = [tmp_path / f"{n}.txt" for n in range(4)]
+    for path, rows in zip(paths, lines, strict=True):
+        path.write_text("\n".join(rows))
+    assert "--packed" in run(*paths)
+    results = json.loads(run(*paths, "--packed", "--json"))["results"]
+    assert results["query to database"]["map"] == expected(problem)

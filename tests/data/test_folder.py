@@ -198,3 +198,44 @@ def test_a_poor_model_is_not_blamed_on_the_labels():
             assert check_not_shifted(*draw.integers(0, classes, (2, count))) is None
     assert check_not_shifted([3] * 100, [2] * 100) is None
     assert check_not_shifted([3] * 100, [2] * 80 + [1] * 20) is None
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a.png\tn01622779\t3\t8\t50\t61\nb.JPG\tn01443537\t0\t0\t9\t9\n",
+        "a n01622779 3 8 50 61\nb n01443537 0 0 9 9\n",
+        "a.png 24 great grey owl\nb.JPG 1 goldfish\n",
+        "a,24,0.93\nb,1,0.5\n",
+        "a.png;640;n01622779\nb.JPG;480;n01443537\n",
+        "file width label\na.png 640 24\nb.JPG 480 1\n",
+    ],
+)
+def test_lists_with_further_columns(tmp_path, text):
+    write_images(tmp_path, ["a.png", "b.JPG"])
+    (tmp_path / "list.txt").write_text(text)
+    assert ImageFolder(tmp_path).labels(1000, tmp_path / "list.txt") == [24, 1]
+
+
+def test_columns_of_0_and_1_are_one_hot_or_refused(tmp_path):
+    folder, file = ImageFolder(write_images(tmp_path, ["a.png", "b.png"])), tmp_path / "list.txt"
+    file.write_text("a.png 0 0 1\nb.png 1 0 0\n")
+    assert folder.labels(3, file) == [2, 0]
+    for text in ("a.png 0 1 1\nb.png 1 0 0\n", "a.png 0 1\nb.png 1 0\n", "a w h\na.png 2 1\n"):
+        file.write_text(text)
+        with pytest.raises(InputError, match=r"columns of 0 and 1|is neither"):
+            folder.labels(3, file)
+
+
+@pytest.mark.parametrize(
+    "parts", ["train val", "Train Test Valid", "seg_train seg_test", "train2017 val2017 extra"]
+)
+def test_the_parts_of_a_data_set_are_not_classes(tmp_path, parts):
+    write_images(tmp_path, [f"{part}/cat/a.png" for part in parts.split()])
+    with pytest.raises(InputError, match="not classes: give one of them"):
+        ImageFolder(tmp_path).labels(len(parts.split()))
+
+
+def test_train_can_be_a_class(tmp_path):
+    write_images(tmp_path, ["oval/a.png", "test_tube/a.png", "train/a.png"])
+    assert ImageFolder(tmp_path).labels(3) == [0, 1, 2]

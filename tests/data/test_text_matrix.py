@@ -16,8 +16,8 @@ SPELLINGS = {
 }
 
 
-def read(tmp_path, content, **options):
-    (tmp_path / "m.txt").write_bytes(content.encode() if isinstance(content, str) else content)
+def read(tmp_path, text, **options):
+    (tmp_path / "m.txt").write_bytes(text.encode() if isinstance(text, str) else text)
     return read_text_matrix(tmp_path / "m.txt", **options).tolist()
 
 
@@ -27,7 +27,7 @@ def test_every_spelling_gives_one_matrix(tmp_path, text):
 
 
 def test_bit_strings_are_codes_but_not_class_ids(tmp_path):
-    assert read(tmp_path, "10\n11\n", bit_strings=True) == [[1, 0], [1, 1]]
+    assert read(tmp_path, "10\n11\n", content="codes") == [[1, 0], [1, 1]]
     assert read(tmp_path, "10\n11\n") == [[10], [11]]
 
 
@@ -57,3 +57,29 @@ def test_the_size_limit(tmp_path, monkeypatch):
     monkeypatch.setattr("advfast.data.limits.MAX_TEXT_BYTES", 3)
     with pytest.raises(InputError, match=r"save it as \.npy"):
         read(tmp_path, "1 0 1\n")
+
+
+@pytest.mark.parametrize(
+    ("text", "labels"),
+    [
+        ("data/my cat.jpg 0 1 1\ndata/b.jpg 1 0 0\n", [[0, 1, 1], [1, 0, 0]]),
+        ("a.jpg,0\nb.jpg,1\nc.jpg,2\n", [[0], [1], [2]]),
+        ("a.jpg\t7\t640\t480\nb.jpg\t3\t64\t48\n", [[7], [3]]),
+        ("a.JPEG n01443537 3 8\nb.JPEG n01629819 0 0\n", [[1443537], [1629819]]),
+        ("image;width;label\na.jpg;640;7\nb.jpg;64;3\n", [[7], [3]]),
+    ],
+)
+def test_labels_after_file_names(tmp_path, text, labels):
+    assert read(tmp_path, text) == labels
+
+
+def test_a_header_must_say_which_column_is_the_label(tmp_path):
+    with pytest.raises(InputError, match="head the right one"):
+        read(tmp_path, "image,width,height\na.jpg,640,480\n")
+
+
+def test_hashes_keep_all_their_bits(tmp_path):
+    text = f"hash\n{2**64 - 3}\n-3\n101\n"
+    assert read(tmp_path, text, content="packed") == [[2**64 - 3], [2**64 - 3], [101]]
+    with pytest.raises(InputError, match=r"line 2: .* all its digits"):
+        read(tmp_path, "5\n1.84467E+19\n", content="packed")

@@ -18,10 +18,11 @@ from advfast.data.pairs.images import Pixels, image_files, images_from_array, is
 from advfast.data.pairs.labels import labels_from_array, labels_from_text
 from advfast.data.pairs.source import Source, blame_row, read_lines
 from advfast.data.pairs.split import named_split
+from advfast.data.variables import ROLES, split_variables
 from advfast.errors import InputError
 
-# Of the names that a role has, the first one present is read.
-_ROLES = {
+# The names of a variable that holds every pair. The first one present is read.
+_WHOLE = {
     "images": ("images", "IAll", "index", "FAll", "image_features", "XAll"),
     "texts": ("texts", "YAll", "TAll", "caption", "captions", "tags"),
     "labels": ("labels", "LAll", "category"),
@@ -39,26 +40,28 @@ class _Variable(NamedTuple):
 
 
 def read_archives(path: Path, files: Sequence[Path]) -> Source:
-    """The pairs in `files`, which are what the user meant by `path`."""
+    """The pairs in `files`. Errors name `path`, which the user gave."""
     variables = [variable for file in _with_siblings(files) for variable in _variables(file)]
-    chosen = []
-    for role, names in _ROLES.items():
-        if (variable := _find(variables, names)) is None:
-            raise InputError(
-                f"{path} has no {role} ({', '.join(names)}), only:"
-                f" {', '.join(variable.name for variable in variables) or 'nothing'}"
-            )
-        chosen.append(variable)
-    arrays = [variable.read() for variable in chosen]
-    images, texts, labels = map(_Items, chosen, arrays, _item_axes(chosen, arrays))
+    chosen = [variable for names in _WHOLE.values() if (variable := _find(variables, names))]
+    parts: list[str] | None = None
+    if len(chosen) == len(_WHOLE):
+        images, texts, labels = _read(chosen)
+    else:
+        groups = _split_groups(path, variables)
+        items = {part: _read(group) for part, group in groups.items()}
+        images, texts, labels = map(_concatenated, zip(*items.values(), strict=True))
+        chosen = [variable for group in groups.values() for variable in group]
+        parts = [part for part, (first, *_) in items.items() for _ in range(len(first))]
+    may_repeat = {"train", "database"} <= set(parts or ())
 
     # Network weights in the same folder may also have `classes`.
     used = {variable.path for variable in chosen}
     nearby = [extra for extra in variables if extra.path in used or extra.path.stem == extra.name]
-    parts, classes, vocabulary = (
+    named, classes, vocabulary = (
         None if extra is None else [_text(entry) for entry in np.ravel(extra.read())]
         for extra in (_find(nearby, [name]) for name in ("split", "classes", "vocabulary"))
     )
+    parts = parts or named
     if parts is not None and len(parts) != len(texts):
         raise InputError(f"{path}: the split names {len(parts):,} rows of {len(texts):,}")
     return Source(
@@ -69,11 +72,42 @@ def read_archives(path: Path, files: Sequence[Path]) -> Source:
         else labels_from_array(labels.array, labels.name, classes, labels.axis),
         None if parts is None else partial(named_split, parts, blame_row(f"split in {path}")),
         vocabulary,
+        may_repeat=may_repeat,
     )
 
 
+def _read(variables: list[_Variable]) -> list["_Items"]:
+    arrays = [variable.read() for variable in variables]
+    return list(map(_Items, variables, arrays, _item_axes(variables, arrays)))
+
+
+def _split_groups(path: Path, variables: list[_Variable]) -> dict[str, list[_Variable]]:
+    """The images, texts and labels of each part, in files with variables such as I_tr and I_te."""
+    by_name = {variable.name: variable for variable in variables}
+    found = split_variables([variable.name for variable in variables], ROLES, path)
+    listing = ", ".join(by_name) or "nothing"
+    if not found:
+        role = next(role for role, names in _WHOLE.items() if not _find(variables, names))
+        raise InputError(f"{path} has no {role} ({', '.join(_WHOLE[role])}), only: {listing}")
+    for part, names in found.items():
+        if missing := [role for role in ROLES if role not in names]:
+            raise InputError(f"{path} has no {part} {missing[0]}, only: {listing}")
+    return {part: [by_name[names[role]] for role in ROLES] for part, names in found.items()}
+
+
+def _concatenated(parts: Sequence["_Items"]) -> "_Items":
+    name = " + ".join(part.variable.name for part in parts)
+    arrays = [np.moveaxis(np.asarray(part.array), part.axis, 0) for part in parts]
+    try:
+        whole = np.concatenate(arrays)
+    except (ValueError, TypeError):
+        shapes = ", ".join(f"{part.name} is {part.array.shape}" for part in parts)
+        raise InputError(f"the parts differ in more than their number of pairs: {shapes}") from None
+    return _Items(parts[0].variable._replace(name=name), whole, 0)
+
+
 def _with_siblings(files: Sequence[Path]) -> list[Path]:
-    """mirflickr25k-iall.mat or index.mat stands for its whole set, which may have a caption.txt."""
+    """Add the other files of a published set, such as caption.txt and label.mat to index.mat."""
     if len(files) == 1 and (given := _FAMILY.fullmatch(files[0].name)):
         matches = {file: _FAMILY.fullmatch(file.name) for file in files[0].parent.iterdir()}
         files = sorted(file for file, match in matches.items() if match and match[1] == given[1])
@@ -146,7 +180,7 @@ class _Items:
 
     def __init__(self, variable: _Variable, array: Any, axis: int) -> None:
         self.name, self.folder = str(variable), variable.path.parent
-        self.array, self.axis = array, axis
+        self.variable, self.array, self.axis = variable, array, axis
 
     def __len__(self) -> int:
         return self.array.shape[self.axis]

@@ -182,6 +182,11 @@ def _assemble(
         raise InputError("every pair has the same labels, so no ranking is better than another")
     if split is None and source.own_split:
         rows = source.own_split()
+    elif source.may_repeat:
+        raise InputError(
+            "the training variables may repeat the database's, so another split would leak"
+            " queries: keep the file's own split"
+        )
     else:
         rows = seeded_split(len(labels), split, seed)
     if isinstance(images, ImageFiles):

@@ -1,4 +1,4 @@
-"""What every reader of pairs returns: the content, before a split and a vocabulary are chosen."""
+"""Pairs as a reader returns them, before a split and a vocabulary are chosen."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,6 +23,7 @@ class Source:
     own_split: Callable[[], Split] | None = None  # checked only if it is used
     vocabulary: list[str] | None = None
     tokenise: Tokenise = words_in
+    may_repeat: bool = False  # rows may occur twice, so only `own_split` is safe
 
 
 def blame_row(name: str) -> Blame:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from advfast.data.table import plain_name
+from advfast.data.variables import PARTS, VALIDATION
 from advfast.errors import InputError
 
 # Query, train and database sizes from Table 2 of the ReGeNet paper.
@@ -17,16 +18,11 @@ _PRESET_BY_COUNT = {20_015: "flickr25k", 190_421: "nuswide", 195_834: "nuswide"}
 _MOST_QUERIES = 2_000
 _MOST_TRAINING = 10_000
 
-_SPELLINGS = {
-    "train": ("train", "training", "tr"),
-    "database": ("database", "db", "retrieval", "gallery"),
-    "query": ("query", "queries", "test", "testing", "te"),
-    "unused": ("unused", "val", "valid", "validation", "dev"),
-}
-_ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings}
+_SPELLINGS = PARTS | {"unused": ("unused", *VALIDATION)}
+_PART_OF = {spelling: part for part, spellings in _SPELLINGS.items() for spelling in spellings}
 
 Blame = Callable[[int, str], InputError]
-"""Makes the error for a problem with the item at an index, naming where that item is."""
+"""(row, problem) → an error that says where in the user's data that row is."""
 
 
 class Split(NamedTuple):
@@ -37,13 +33,13 @@ class Split(NamedTuple):
 
 def named_split(names: Sequence[str], blame: Blame) -> Split:
     """The split in which each row names its own part."""
-    rows: dict[str, list[int]] = {role: [] for role in _SPELLINGS}
+    rows: dict[str, list[int]] = {part: [] for part in _SPELLINGS}
     for row, name in enumerate(names):
-        roles = {_ROLES.get(plain_name(part), "") for part in re.split("[,;|+]", name)}
-        if "" in roles or (len(roles) > 1 and roles != {"train", "database"}):
+        parts = {_PART_OF.get(plain_name(word), "") for word in re.split("[,;|+]", name)}
+        if "" in parts or (len(parts) > 1 and parts != {"train", "database"}):
             raise blame(row, f"{name!r} is not train, database, train+database, query or unused")
-        for role in roles:
-            rows[role].append(row)
+        for part in parts:
+            rows[part].append(row)
     train, database = rows["train"] or rows["database"], rows["database"] or rows["train"]
     if not train or not rows["query"]:
         raise InputError(
