@@ -26,9 +26,12 @@ Iterations = Annotated[int | None, option("Of mim and dim; 20 is quick. [default
 def generate(
     run: Annotated[Path, typer.Argument(help=f"A finished run; {_UNTRAINED}.")],
     data: o.Data,
-    out: Annotated[Path, option("Folder for the PNG files.")],
+    out: Annotated[Path, option("Folder for the PNG files. An unfinished one is resumed.")],
     eps: o.Eps = "16/255",
     clean_out: Annotated[Path | None, option("Also save the preprocessed images here.")] = None,
+    labels: Annotated[
+        Path | None, option("Label file, for untargeted mim and dim. [default: the CSV in --data]")
+    ] = None,
     skip_unreadable: Skip = False,
     target: Target = None,
     surrogate: Surrogate = None,
@@ -44,7 +47,7 @@ def generate(
     paths = transfer.generate(
         run, data=data, out=out, eps=budget, clean_out=clean_out, target=target,
         surrogate=surrogate, iterations=iterations, seed=seed, batch_size=batch_size, device=device,
-        skip_unreadable=skip_unreadable,
+        labels=labels, skip_unreadable=skip_unreadable,
     )  # fmt: skip
     print(f"wrote {len(paths)} images to {out}")
 

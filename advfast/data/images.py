@@ -1,20 +1,24 @@
 """Reading and writing single images as (H, W, 3) bytes."""
 
 import errno
+import io
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image
+from PIL.PngImagePlugin import PngImageFile, PngInfo
 
 from advfast.errors import InputError
+from advfast.storage import write_whole
 
 SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm"})
 MAX_PIXELS = 80_000_000
+_ORIGIN = "advfast"  # the keyword of a PNG text chunk
 _CROP_SHARE = 224 / 256
-# Faults of the machine. Skipping an image for one would make a run depend on its moment.
-_PASSING = {errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ESTALE, errno.ETIMEDOUT}
+# Faults of the machine, not of the file. Skipping an image for one would make a run unrepeatable.
+_TRANSIENT = {errno.EIO, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ESTALE, errno.ETIMEDOUT}
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -47,7 +51,7 @@ class ImageFiles:
 
 
 def read_image(path: str | Path, size: int) -> np.ndarray:
-    """The picture that a person sees, through `resize_and_crop`."""
+    """The image upright and in RGB, through `resize_and_crop`."""
     try:
         with Image.open(path) as image:
             if image.width * image.height > MAX_PIXELS:
@@ -59,13 +63,13 @@ def read_image(path: str | Path, size: int) -> np.ndarray:
     except MemoryError:
         raise
     except Exception as error:  # Pillow's parsers raise many kinds on damaged files
-        if isinstance(error, OSError) and error.errno in _PASSING:
+        if isinstance(error, OSError) and error.errno in _TRANSIENT:
             raise OSError(error.errno, error.strerror, str(path)) from None
         raise UnreadableImage(f"cannot read the image {path}: {error}") from None
 
 
 def turn(image: Image.Image) -> Image.Transpose | None:
-    """What makes it upright. Pillow's `exif_transpose` also rewrites the tags, which can fail."""
+    """The transposition that EXIF asks for. `exif_transpose` also rewrites tags, which can fail."""
     return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
 
 
@@ -98,9 +102,22 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def write_png(path: Path, pixels: np.ndarray) -> None:
-    """Never replaces a file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("xb") as file:
-        # Perturbed photos hardly compress, so a higher level only costs time.
-        Image.fromarray(pixels).save(file, "PNG", compress_level=1)
+def write_png(path: Path, pixels: np.ndarray, origin: str | None = None) -> None:
+    """Write a new file, whole. `origin` is stored in it for `png_origin`."""
+    content, notes = io.BytesIO(), PngInfo()
+    if origin:
+        notes.add_text(_ORIGIN, origin)
+    # Perturbed photos hardly compress, so a higher level only costs time.
+    Image.fromarray(pixels).save(content, "PNG", compress_level=1, pnginfo=notes)
+    write_whole(path, content.getvalue(), replace=False, durable=False)
+
+
+def png_origin(path: Path) -> str | None:
+    """The `origin` that `write_png` stored, or None for any other file and for a damaged one."""
+    try:
+        with PngImageFile(path) as image:
+            if origin := image.info.get(_ORIGIN):
+                image.verify()
+            return origin
+    except (OSError, SyntaxError, ValueError):
+        return None

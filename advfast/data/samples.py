@@ -1,6 +1,7 @@
 """Demo data: random crops of the public-domain and CC0 photos that scikit-image ships."""
 
 import csv
+import io
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import skimage.data
 from PIL import Image
 
 from advfast.data.images import write_png
+from advfast.storage import write_whole
 
 TRAINING = (
     "astronaut", "coins", "immunohistochemistry", "hubble_deep_field", "retina", "brick", "grass",
@@ -59,6 +61,6 @@ def write_pair_samples(folder: Path) -> Path:
             caption = [*random.choice(words, 2, False), *random.choice(FILLERS.split(), 3, False)]
             split = "query" if index < 5 else "train"
             rows.append((f"{name}-{index:02}.png", " ".join(caption), words[0], split))
-    with (folder / "pairs.csv").open("w", newline="") as file:
-        csv.writer(file).writerows(rows)
+    csv.writer(text := io.StringIO()).writerows(rows)
+    write_whole(folder / "pairs.csv", text.getvalue().encode(), replace=False)
     return folder / "pairs.csv"

@@ -17,6 +17,7 @@ from advfast.report.training import Log, cost_table, loss_plots
 from advfast.report.transfer import grouped, method_name, transfer_tables
 from advfast.retrieval.crossmodal.attack_folder import QUERIES, RESULTS
 from advfast.retrieval.crossmodal.results import AttackResult
+from advfast.storage import write_whole
 from advfast.training.run import METRICS, SETTINGS
 from advfast.transfer.store import FOLDER, read_evaluations
 from advfast.transfer.summary import summarise
@@ -34,7 +35,7 @@ def report(
     replaced, and no other file is.
     """
     out = Path(out)
-    if out.exists() and _MARK.encode() not in out.read_bytes()[:500]:
+    if out.exists() and not (out.is_file() and _MARK.encode() in out.read_bytes()[:500]):
         raise InputError(f"{out} exists and is not a report: choose another file")
     found = {path.resolve(): path for run in runs for path in _stored(Path(run))}.values()
     evaluations = [
@@ -66,8 +67,7 @@ def report(
         retrieval=retrieval, cost=cost, losses=list(loss_plots(logs)),
         pictures=[(names[p.parent], p.read_bytes()) for p in pictures if p.exists()][:MAX_EXAMPLES],
     )  # fmt: skip
-    out.parent.mkdir(parents=True, exist_ok=True)
-    out.write_text(html, "utf-8", errors="replace")
+    write_whole(out, html.encode(errors="replace"))
     if tables is not None:
         _export([*transfer, *retrieval, *cost], Path(tables))
     return [*transfer, *retrieval, *cost]
@@ -115,6 +115,5 @@ def _export(tables: Sequence[Table], folder: Path) -> None:
     for path, content in contents.items():
         if path.exists() and path.read_bytes() != content:
             raise InputError(f"{path} exists with other content: choose another folder for tables")
-    folder.mkdir(parents=True, exist_ok=True)
     for path, content in contents.items():
-        path.write_bytes(content)
+        write_whole(path, content)

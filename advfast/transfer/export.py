@@ -11,6 +11,7 @@ from advfast.errors import InputError
 from advfast.ops import use_backend
 from advfast.ops.checks import MAX_SIDE
 from advfast.ops.quantise import budget_levels, rounded
+from advfast.storage import write_whole
 from advfast.transfer.adversary import DEFAULT_EPS
 from advfast.transfer.attack import Attack
 from advfast.transfer.targets import Target
@@ -62,9 +63,7 @@ def export(
             dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
         )
     program.example_inputs = None
-    content = io.BytesIO()  # so that a failure leaves no file
+    content = io.BytesIO()
     torch.export.save(program, content)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with out.open("xb") as file:
-        file.write(content.getbuffer())
+    write_whole(out, content.getvalue(), replace=False)
     return out

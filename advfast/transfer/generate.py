@@ -6,15 +6,21 @@ from pathlib import Path
 import torch
 
 from advfast.data.folder import ImageFolder
-from advfast.data.images import write_png
 from advfast.data.loader import in_order, indexed_batches
+from advfast.data.png_folder import PngFolder
 from advfast.errors import InputError
 from advfast.models.ensemble import Classifiers
 from advfast.ops.quantise import budget_levels
+from advfast.storage import digest
 from advfast.training import ranks
 from advfast.training.hardware import pick_device
 from advfast.training.progress import progress as show
-from advfast.transfer.adversary import DEFAULT_EPS
+from advfast.training.run import WEIGHTS, read_settings
+from advfast.transfer.adversary import DEFAULT_EPS, Adversary
+from advfast.transfer.attack import Attack
+from advfast.transfer.controls import Control
+from advfast.transfer.defences import NO_DEFENCE
+from advfast.transfer.iterative import Iterative
 from advfast.transfer.lookup import AttackLike, as_attacks
 from advfast.transfer.targets import only_target
 
@@ -31,6 +37,7 @@ def generate(
     out: str | Path,
     eps: float = DEFAULT_EPS,
     clean_out: str | Path | None = None,
+    labels: str | Path | None = None,
     skip_unreadable: bool = False,
     target: int | str | None = None,
     surrogate: Classifiers | None = None,
@@ -42,9 +49,12 @@ def generate(
 ) -> list[Path]:
     """Write `out/<relative path>.png` for each image in `data`, and return those paths.
 
-    The budget holds exactly against the preprocessed images, which `clean_out` saves. No file is
-    ever replaced. `run` may be a method that needs no training, as in `evaluate`. `target`
-    also chooses one of a run's several targets.
+    The budget holds exactly against the preprocessed images, which `clean_out` saves. `run` may be
+    a method that needs no training, and `labels` a label file, as in `evaluate`. `target` also
+    chooses one of a run's several targets.
+
+    After an interruption, the same call writes the images that are missing. No file is ever
+    replaced, and a folder with images of another attack, budget or data is refused.
     """
     budget_levels(eps)
     folder = ImageFolder(data)
@@ -52,25 +62,28 @@ def generate(
         [run], pick_device(device), target, surrogate, iterations, seed
     )
     target = only_target(attack.name, [each.target for each in attacks])
-    truth = folder.labels(attack.classes) if attack.uses_labels else None
+    truth = folder.labels(attack.classes, labels) if attack.uses_labels else None
     roots = [Path(root) for root in (out, clean_out) if root is not None]
     if len({root.resolve() for root in roots}) < len(roots):
         raise InputError("the clean images need a folder of their own")
     for root in roots:
         if root.resolve().is_relative_to(folder.root.resolve()):
             raise InputError(f"{root} lies within {data}, so its files would count as data")
-    paths = [[root / name for name in folder.png_names()] for root in roots]
+    outputs = [PngFolder(roots[0], folder, _settings(attack, eps), truth)]
+    outputs += [PngFolder(root, folder, ["preprocessed", attack.size]) for root in roots[1:]]
     ranks.check_same(
         "attacks or images", [attack.name, target, eps, len(folder), list(map(str, roots))]
     )
     with ranks.together():  # so that no rank writes while another still looks
-        if taken := next((path for group in paths for path in group if path.exists()), None):
-            raise InputError(f"{taken} exists already: choose another folder")
+        for output in outputs:
+            output.scan(ignored=[folder.root, *roots])
+    missing = sorted(set().union(*(output.missing for output in outputs)))
 
-    batches = in_order(len(folder), batch_size or default_batch_size(attack.device, attack.size))
+    size = default_batch_size(attack.device, attack.size) if batch_size is None else batch_size
+    batches = [missing[part.start : part.stop] for part in in_order(len(missing), size)]
     batches = batches[ranks.part(len(batches))]
     images = indexed_batches(folder.read, batches, attack.size, skip=skip_unreadable)
-    written: list[int] = []
+    waiting = {index for batch in batches for index in batch}
     writing: list[Future[None]] = []
     with (
         ranks.together(),
@@ -78,16 +91,28 @@ def generate(
         show("generating", progress) as update,
     ):
         for batch, clean in images:
-            labels = torch.tensor([truth[index] for index in batch]) if truth else None
-            adversarial = attack.pixels(clean / 255, eps, labels).cpu()
+            classes = torch.tensor([truth[index] for index in batch]) if truth else None
+            adversarial = attack.pixels(clean / 255, eps, classes).cpu()
             _finish(writing)  # the last batch, which was written while this one was made
-            for group, pixels in zip(paths, (adversarial, clean), strict=False):
+            for output, pixels in zip(outputs, (adversarial, clean), strict=False):
                 rows = zip(batch, pixels.permute(0, 2, 3, 1).numpy(), strict=True)
-                writing += [pool.submit(write_png, group[index], row) for index, row in rows]
-            written += batch
-            update((batch[-1] + 1) / batches[-1].stop, f"{len(folder)} images")
+                writing += [pool.submit(output.write, index, row) for index, row in rows]
+            waiting.difference_update(batch)
+            update((batch[-1] + 1) / (batches[-1][-1] + 1), f"{len(folder)} images")
         _finish(writing)
-    return [paths[0][index] for part in ranks.gather(written) for index in part]
+    skipped = {index for part in ranks.gather(sorted(waiting)) for index in part}
+    return [path for index, path in enumerate(outputs[0].paths) if index not in skipped]
+
+
+def _settings(attack: Adversary, eps: float) -> list[object] | None:
+    """All that decides what `attack` makes of an image, or None for a user's own attack."""
+    common = [attack.method, attack.recipe, attack.target, attack.size, attack.seed, eps]
+    if type(attack) is Attack:
+        return [*common, read_settings(attack.folder), digest(attack.folder / WEIGHTS)]
+    if type(attack) is Iterative and attack.defence is NO_DEFENCE:
+        members = getattr(attack.model, "members", [attack.model])
+        return [*common, [[m.fingerprint, m.size, m.mean, m.std] for m in members]]
+    return common if type(attack) is Control else None
 
 
 def _finish(writing: list[Future[None]]) -> None:

@@ -1,4 +1,4 @@
-"""An attack's folder is finished once it holds results.json. Until then, it may be taken up."""
+"""The output folder of an attack, which can be resumed until it holds results.json."""
 
 import json
 import shutil
@@ -11,11 +11,11 @@ from advfast.training import ranks
 from advfast.training.run import check_empty, check_unused, locked
 
 QUERIES, RESULTS = "queries", "results.json"
-_SCORING = ".advfast.scoring"  # says that the queries are those of an unfinished scoring
+_SCORING = ".advfast.scoring"  # marks queries/ as unfinished output, which is safe to delete
 
 
 def check_open(folder: Path, trains: bool) -> None:
-    """Refuse a finished attack, and files that no unfinished one has written."""
+    """Refuse a folder that holds a finished attack, or the user's own files."""
     own = (_SCORING, QUERIES) if (folder / _SCORING).exists() else ()
     if not trains or (folder / RESULTS).exists() or ((folder / QUERIES).exists() and not own):
         check_empty(folder, own)
@@ -25,7 +25,7 @@ def check_open(folder: Path, trains: bool) -> None:
 
 @contextmanager
 def scoring_in(folder: Path, trains: bool) -> Iterator[Callable[[AttackResult], None]]:
-    """Hold the folder, cleared of any earlier scoring. Yields the function that finishes it."""
+    """Lock the folder and delete any unfinished queries. Yield a function to save the result."""
 
     def save(result: AttackResult) -> None:
         with ranks.together():
@@ -40,5 +40,5 @@ def scoring_in(folder: Path, trains: bool) -> Iterator[Callable[[AttackResult], 
                 check_open(folder, trains)  # another process may have finished meanwhile
                 if (folder / QUERIES).exists():
                     shutil.rmtree(folder / QUERIES)
-                (folder / _SCORING).touch()
+                writer.write(_SCORING, b"")
         yield save

@@ -1,4 +1,4 @@
-"""What an attack on a retrieval system did."""
+"""The results of an attack on retrieval, and their JSON form."""
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path

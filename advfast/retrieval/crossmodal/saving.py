@@ -1,5 +1,6 @@
 """Adversarial queries as files, and as items to show."""
 
+import io
 import json
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from advfast.ops.quantise import host_bytes
 from advfast.retrieval.crossmodal.inputs import OTHER
 from advfast.retrieval.crossmodal.results import Example
 from advfast.retrieval.crossmodal.target import Target
+from advfast.storage import write_whole
 
 SHOWN = 5
 
@@ -35,7 +37,7 @@ class QueryWriter:
     def __init__(self, stem: Path, pairs: Pairs, list_words: bool) -> None:
         self.stem, self.pairs, self.list_words = stem, pairs, list_words
         self._vectors: list[tuple[np.ndarray, np.ndarray]] = []
-        stem.parent.mkdir(parents=True, exist_ok=True)
+        self._lines: list[str] = []
 
     def add(self, rows: np.ndarray, clean: Tensor, adversarial: Tensor) -> None:
         if adversarial.dim() == 4:
@@ -45,15 +47,17 @@ class QueryWriter:
             return
         self._vectors.append((rows, adversarial.cpu().numpy()))
         if self.list_words:
-            with self.stem.with_suffix(".jsonl").open("a", encoding="utf-8") as file:
-                for row, *pair in zip(rows.tolist(), clean, adversarial, strict=True):
-                    record = {"row": row} | word_changes(self.pairs, *pair)
-                    print(json.dumps(record, ensure_ascii=False), file=file)
+            for row, *pair in zip(rows.tolist(), clean, adversarial, strict=True):
+                record = {"row": row} | word_changes(self.pairs, *pair)
+                self._lines.append(json.dumps(record, ensure_ascii=False) + "\n")
 
     def close(self) -> None:
         if self._vectors:
             rows, queries = map(np.concatenate, zip(*self._vectors, strict=True))
-            np.savez_compressed(self.stem.with_suffix(".npz"), rows=rows, queries=queries)
+            np.savez_compressed(content := io.BytesIO(), rows=rows, queries=queries)
+            write_whole(self.stem.with_suffix(".npz"), content.getvalue())
+        if self._lines:
+            write_whole(self.stem.with_suffix(".jsonl"), "".join(self._lines).encode())
 
 
 def _shown(target: Target, modality: str, row: int, x: Tensor | None = None) -> Tensor | str:
@@ -73,7 +77,7 @@ def _shown(target: Target, modality: str, row: int, x: Tensor | None = None) -> 
 def example(
     target: Target, modality: str, row: int, x: Tensor, title: str, note: str = ""
 ) -> Example:
-    """What the query `x`, made from `row`, retrieves. `note` leads a query that is text."""
+    """The top results for `x`, a query made from `row`. `note` is put before a text query."""
     pairs, results = target.pairs, []
     for found in target.nearest(modality, target.exact[modality](x[None]), SHOWN)[0]:
         classes = ", ".join(pairs.classes[i] for i in pairs.labels[found].nonzero()[0])

@@ -1,4 +1,4 @@
-"""Run attacks on the queries of one modality, and time, score and save what they make."""
+"""Run attacks on the queries of one modality, and time, score and save the results."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -48,7 +48,7 @@ class Task:
 
     @torch.no_grad()
     def score(self, trials: Sequence[Trial]) -> TaskResult:
-        """The examples show the first of the trials."""
+        """Run and score each trial. The examples come from the first."""
         target, modality, pairs = self.target, self.modality, self.target.pairs
         outcomes = [self._run(trial) for trial in trials]
         codes = encode(
@@ -73,7 +73,7 @@ class Task:
         )
 
     def _attack(self, trial: Trial, rows: np.ndarray, x: Tensor) -> Iterator[tuple[Tensor, float]]:
-        """Each result with the seconds until then, which leave out the caller's work."""
+        """Yield the adversarial batch at each count, with the attack's own seconds so far."""
         start, seconds = self._clock(), 0.0
         labels = (
             self.target.infer_labels(self.modality, x)
@@ -91,7 +91,7 @@ class Task:
         return time.perf_counter()
 
     def _run(self, trial: Trial) -> tuple[list[Row], Tensor]:
-        """The trial's rows, and what it made of the first query."""
+        """The trial's rows of results, and its first adversarial query."""
         target, modality = self.target, self.modality
         batches = chunks(self.queries, batch_size_for(target.pairs, modality, target.device))
         stem = self.out / f"{modality}-{trial.name}"
