@@ -33,7 +33,7 @@ def class_index(label: int | str, classes: int, *, first: int = 0) -> int:
     """The index of `label` among a model's `classes` outputs. Numbers count from `first`."""
     text = str(label).strip()
     # Not "1.000", which may be a thousand.
-    if re.fullmatch(r"[+-]?\d+([.,]0{1,2}|\.\d+[eE][+-]?\d+)?", text):
+    if re.fullmatch(r"[+-]?\d+([.,]0{1,2}|(\.\d+)?[eE][+-]?\d+)?", text):
         number = float(text.replace(",", "."))
         if not (first <= number < first + classes and number.is_integer()):
             raise InputError(f"class {text} is outside {first} to {first + classes - 1}")

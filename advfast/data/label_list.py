@@ -11,7 +11,7 @@ COLUMNS = {
     "label": ("TrueLabel", "label", "class", "wnid", "PredictionString"),
 }
 WNID = re.compile(r"(?i)n\d{8}")
-_INDEX = re.compile(r"[+-]?\d+([.,]\d+([eE][+-]?\d+)?)?")
+_INDEX = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?")
 _FILE = re.compile(r"(?i).\.(jpe?g|png|webp|bmp|tiff?|gif|ppm|avi|mp4|npy)$")
 
 
@@ -72,7 +72,9 @@ def _entry(cells: list[str], separator: str) -> tuple[str, list[str]]:
 
 def _is_entry(cells: list[str], separator: str) -> bool:
     name, rest = _entry(cells, separator)
-    return bool(name and rest and (_INDEX.fullmatch(rest[0]) or any(map(WNID.fullmatch, rest))))
+    if not (name and rest):
+        return False
+    return bool(_FILE.search(name) or _INDEX.fullmatch(rest[0]) or any(map(WNID.fullmatch, rest)))
 
 
 def _number(cell: str) -> float | None:

@@ -51,19 +51,19 @@ def read_sheet(
     *,
     separators: str = _SEPARATORS,
     comment: str | None = None,
-    advice: str = "CSV UTF-8",
+    advice: str = "",
 ) -> Sheet | None:
     """The rows from the first that `fits(cells, separator)`, or None if none near the top does.
 
     The separator is the one under which most rows fit. Empty rows, empty cells at the end of a
-    row, spaces around cells and matches of the pattern `comment` are left out. `advice` is the
-    format to suggest for a file that cannot be read.
+    row, spaces around cells and matches of the pattern `comment` are left out. `advice` ends the
+    message for a file that is too large, or is not text.
     """
-    check_text_file(path, f": save it as {advice}" if comment else "")
+    check_text_file(path, advice)
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text: save it as {advice}") from None
+        raise InputError(f"{path} is not UTF-8 text{advice or ': save it as CSV UTF-8'}") from None
     if comment and "#" in text:
         text = re.sub(comment, "", text, flags=re.MULTILINE)
     stream = io.StringIO(text)

@@ -16,6 +16,7 @@ Content = Literal["codes", "packed", "labels"]
 
 _SPELLINGS = {"−": "-", "true": "1", "false": "0", ",": "."}
 _NUMBER = re.compile(r"[-+]?(\.?\d[\d.]*(e[-+]?\d+)?|nan|inf)")
+_COMMENT = r"#(?!N/A|[A-Z/0]+[!?]).*"  # but not a spreadsheet's error, such as #DIV/0!
 _JOINT = "\x1f"  # which no cell holds
 
 
@@ -26,7 +27,7 @@ def read_text_matrix(path: Path, content: Content = "labels") -> np.ndarray:
     After a file name, "labels" are multi-hot, or else a class id or wnid and further columns.
     Other matrices are uint8 where every value fits, and float64 if not.
     """
-    sheet = read_sheet(path, _is_data, comment=r"(^|(?<=[\s,;|]))#.*", advice=".npy")
+    sheet = read_sheet(path, _is_data, comment=_COMMENT, advice="; save it as .npy")
     if sheet is None:
         raise InputError(f"{path} has no row of numbers")
     top = next(sheet.rows)

@@ -206,6 +206,7 @@ def test_a_poor_model_is_not_blamed_on_the_labels():
         "a.png\tn01622779\t3\t8\t50\t61\nb.JPG\tn01443537\t0\t0\t9\t9\n",
         "a n01622779 3 8 50 61\nb n01443537 0 0 9 9\n",
         "a.png 24 great grey owl\nb.JPG 1 goldfish\n",
+        "a.png,great grey owl,9\nb.JPG,1E+00,9\n",
         "a,24,0.93\nb,1,0.5\n",
         "a.png;640;n01622779\nb.JPG;480;n01443537\n",
         "file width label\na.png 640 24\nb.JPG 480 1\n",

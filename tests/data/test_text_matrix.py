@@ -42,6 +42,7 @@ def test_class_ids_that_count_up_are_kept(tmp_path):
         ("", "no row of numbers"),
         ("title\n\n1,0\n1,x\n1,1\n", "line 4: .*'x'"),
         ("1,0\n\n1,0,1\n1,1\n", "line 3: .* from 2 to 3"),
+        ("#DIV/0!,1,0\n1,1,0\n", "line 1: .*#div"),
         ("1,,0\n", "line 1: "),
         ("a,b,c\nNA,1,0\n1,1,0\n", "line 2: .*'na'"),
         ("1\t\t0\n1\t\t1\n", "line 1: "),
