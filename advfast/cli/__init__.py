@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sys
 import warnings
 from contextlib import redirect_stdout
@@ -33,9 +34,25 @@ def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     # Under torchrun the first rank prints the results, but any rank may have an error to tell.
     first = os.environ.get("RANK", "0") == "0" or "WORLD_SIZE" not in os.environ
+    if isinstance(sys.stdout, io.TextIOWrapper):  # tables hold → and ±, and names hold anything
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with redirect_stdout(sys.stdout if first else io.StringIO()):
             app()
-    except (InputError, OSError, FloatingPointError) as error:
-        text = "; ".join([str(error), *getattr(error, "__notes__", ())])
+    except Exception as error:
+        if (problem := _problem(error)) is None:
+            raise
+        text = "; ".join([problem, *getattr(error, "__notes__", ())])
         sys.exit(f"error: {' '.join(text.splitlines())}")
+
+
+def _problem(error: Exception) -> str | None:
+    """What to tell the user, or None for a fault in the code, which keeps its traceback."""
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    if isinstance(error, InputError | OSError | FloatingPointError):
+        return str(error)
+    # torch's allocators raise a RuntimeError.
+    if isinstance(error, MemoryError) or re.search("out of memory|allocate memory", str(error)):
+        return f"out of memory: try a smaller --batch-size or size ({str(error)[:200]})"
+    return None

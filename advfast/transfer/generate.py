@@ -2,6 +2,7 @@
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -62,7 +63,8 @@ def generate(
         [run], pick_device(device), target, surrogate, iterations, seed
     )
     target = only_target(attack.name, [each.target for each in attacks])
-    truth = folder.labels(attack.classes, labels) if attack.uses_labels else None
+    known = folder.labels(attack.classes, labels) if attack.uses_labels or labels else None
+    truth = known if attack.uses_labels else None
     roots = [Path(root) for root in (out, clean_out) if root is not None]
     if len({root.resolve() for root in roots}) < len(roots):
         raise InputError("the clean images need a folder of their own")
@@ -104,7 +106,7 @@ def generate(
     return [path for index, path in enumerate(outputs[0].paths) if index not in skipped]
 
 
-def _settings(attack: Adversary, eps: float) -> list[object] | None:
+def _settings(attack: Adversary, eps: float) -> list[Any] | None:
     """All that decides what `attack` makes of an image, or None for a user's own attack."""
     common = [attack.method, attack.recipe, attack.target, attack.size, attack.seed, eps]
     if type(attack) is Attack:
