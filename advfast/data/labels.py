@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from advfast.data.classes import class_index
+from advfast.data.classes import IMAGENET_CLASSES, class_index
 from advfast.data.label_list import COLUMNS, read_label_list
 from advfast.data.table import NoHeader, plain_name, read_table
 from advfast.errors import InputError
@@ -53,8 +53,9 @@ def _listed(path: Path, classes: int) -> dict[str, int]:
     except NoHeader as error:
         table = read_label_list(path, classes, error)
     heading = plain_name(table.headings["label"])
-    # NIPS 2017 counts from 1.
-    index = cache(partial(class_index, classes=classes, first=int(heading == "truelabel")))
+    # NIPS 2017 counts from 1, as does a model with a background class before ImageNet's.
+    first = int(heading == "truelabel" and classes != IMAGENET_CLASSES + 1)
+    index = cache(partial(class_index, classes=classes, first=first))
     listed: dict[str, int] = {}
     for number, row in table.rows:
         try:
