@@ -42,3 +42,30 @@ def with_statistics(model):
             for tensor in (module.running_var, module.weight):
                 tensor.data.uniform_(0.5, 1.5)
     return model
+
+
+class Matcher(nn.Module):
+    """Names the faint pattern that an image holds. A working attack at 8/255 always fools it."""
+
+    def __init__(self, before=None, after=None, classes=5):
+        super().__init__()
+        self.patterns = nn.Parameter(_patterns(classes))
+        self.before, self.after = before or nn.Identity(), after or nn.Identity()
+
+    def forward(self, x):
+        return self.after(2.5 * (self.before(x) - 0.4).flatten(1) @ self.patterns.flatten(1).T)
+
+
+def _patterns(classes):
+    return torch.randn(classes, 3, 12, 12, generator=torch.Generator().manual_seed(5)).sign()
+
+
+def write_patterns(root, classes=5, each=6, folder=lambda label: label):
+    """Images of 12 px that `Matcher` gets right."""
+    random = np.random.default_rng(0)
+    for label, pattern in enumerate(_patterns(classes).permute(0, 2, 3, 1).numpy()):
+        (root / str(folder(label))).mkdir(parents=True)
+        for index in range(each):
+            pixels = (102 + 2 * pattern + random.integers(-1, 2, pattern.shape)).astype(np.uint8)
+            Image.fromarray(pixels).save(root / str(folder(label)) / f"{label}-{index}.png")
+    return root

@@ -14,8 +14,8 @@ import torch
 from advfast.bench.case import Case, Work
 from advfast.errors import InputError
 from advfast.native import simd_level
+from advfast.ops.seeds import seeded
 from advfast.training.hardware import peak_memory, reset_peak_memory
-from advfast.training.loop import seeded
 
 _ROUNDS = 3  # at least
 _ROUND_SECONDS = 0.02  # quick calls run back to back, so that a GPU's queue stays full

@@ -9,7 +9,7 @@ import typer
 
 from advfast.cli import options as o
 from advfast.cli.options import option
-from advfast.cli.transfer import MODEL, TARGET
+from advfast.cli.transfer import MODEL, PREPROCESSING, TARGET
 from advfast.eps import parse_eps
 
 _UNTRAINED = "or mim, dim, noise or clean, which need no training"
@@ -17,7 +17,7 @@ Target = Annotated[
     str | None, option(f"Among a run's targets, or for methods that need no training. {TARGET}")
 ]
 Surrogate = Annotated[
-    str | None, option("For methods that need no training. [default: the first run's, or resnet50]")
+    str | None, option("For mim and dim. [default: the first run's, or resnet50]")
 ]
 Skip = Annotated[bool, option("Leave out images that cannot be read.", "--skip-unreadable")]
 Iterations = Annotated[int | None, option("Of mim and dim; 20 is quick. [default: 300]")]
@@ -69,7 +69,7 @@ def export(
 def evaluate(
     runs: Annotated[list[Path], typer.Argument(help=f"Finished runs; {_UNTRAINED}.")],
     data: o.Data,
-    victims: Annotated[str, option(f"Separated by commas, each a {MODEL}.")],
+    victims: Annotated[str, option(f"Separated by commas, each a {MODEL}. {PREPROCESSING}")],
     eps: Annotated[str, option("Largest change of a pixel; or several, by commas.")] = "16/255",
     defences: Annotated[str, option("Any of jpeg,bit-red,fd,rp,nrp=FILE.")] = "",
     adapt: Annotated[bool, option("Let mim and dim attack through them.", "--adapt")] = False,
@@ -77,6 +77,9 @@ def evaluate(
     labels: Annotated[Path | None, option("Label CSV. [default: the one in --data]")] = None,
     saved: Annotated[Path | None, option("Score the PNGs that generate wrote here.")] = None,
     skip_unreadable: Skip = False,
+    check_accuracy: Annotated[
+        bool, option("Refuse a victim that is near chance, or fits other labels or preprocessing.")
+    ] = True,
     max_images: Annotated[int | None, option("Score a seeded subset of this size.")] = None,
     target: Target = None,
     surrogate: Surrogate = None,
@@ -98,9 +101,10 @@ def evaluate(
 
     results = transfer.evaluate(
         *runs, data=data, victims=victims, eps=budgets, defences=defences, adapt=adapt,
-        quality=quality, labels=labels, saved=saved, max_images=max_images, target=target,
+        quality=quality, labels=labels, saved=saved, max_images=max_images,
         surrogate=surrogate, iterations=iterations, seed=seed, batch_size=batch_size,
         device=device, precision=precision, skip_unreadable=skip_unreadable,
+        check_accuracy=check_accuracy, **o.given(target=target),
     )  # fmt: skip
     if not ranks.is_first():
         return

@@ -10,6 +10,7 @@ from advfast.cli.options import given, option
 from advfast.eps import parse_eps
 
 MODEL = "timm or Hugging Face name, or NAME=FILE for local weights"
+PREPROCESSING = "A model may end in @size=32@mean=0.5@std=0.2,0.2,0.3."
 TARGET = "Class index, wnid or name; none for an untargeted attack."
 
 
@@ -18,7 +19,9 @@ def train(
     data: o.Data,
     target: Annotated[str, option(f"{TARGET} Several, by commas, share one generator.")],
     out: Annotated[Path, option("Folder for the run. An unfinished one is resumed.")],
-    surrogate: Annotated[str, option(f"A {MODEL}; or several, by commas.")] = "resnet50",
+    surrogate: Annotated[
+        str, option(f"A {MODEL}; or several, by commas. {PREPROCESSING}")
+    ] = "resnet50",
     recipe: Annotated[str, option("paper (15 epochs) or fast (10 minutes).")] = "paper",
     target_data: Annotated[
         Path | None, option("Target-class images: for ttp and m3d, or to start fast from.")

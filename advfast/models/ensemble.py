@@ -1,12 +1,16 @@
 """Surrogates: one frozen classifier, or several that act as one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from statistics import geometric_mean
 
 import torch
 from torch import Tensor, nn
 
 from advfast.errors import InputError
-from advfast.models.classifier import Classifier, ClassifierLike, FrozenClassifier
+from advfast.models.classifier import ClassifierLike, FrozenClassifier
+from advfast.models.preprocessing import split_names
+
+_UNEQUAL = 20  # times the spread of another's logits, at which a member would drown it
 
 Classifiers = ClassifierLike | Sequence[ClassifierLike]
 
@@ -14,21 +18,32 @@ Classifiers = ClassifierLike | Sequence[ClassifierLike]
 def listed(models: Classifiers) -> list[ClassifierLike]:
     """Names may be separated by commas."""
     if isinstance(models, str):
-        return [name for name in models.split(",") if name.strip()]
-    return [models] if isinstance(models, nn.Module | Classifier) else list(models)
+        return [*split_names(models)]
+    several = isinstance(models, Iterable) and not isinstance(models, nn.Module | dict)
+    return list(models) if several else [models]  # type: ignore[arg-type, list-item]
 
 
 class Ensemble:
     """The mean of its members' logits. It takes the first one's size and normalisation."""
 
     def __init__(self, members: Sequence[FrozenClassifier]) -> None:
+        fewest = min(member.classes for member in members)
+        members = [member.with_classes(fewest) for member in members]
+        spreads = [member.scale * member.spread for member in members]
+        if 0 < _UNEQUAL * min(spreads) < max(spreads):
+            usual = geometric_mean(spreads)
+            members = [m.scaled(usual / own) for m, own in zip(members, spreads, strict=True)]
         self.members, first = members, members[0]
         self.name = ",".join(member.name for member in members)
         self.fingerprint = ",".join(member.fingerprint for member in members)
+        self.parameters_fingerprint = ",".join(m.parameters_fingerprint for m in members)
         if any(member.classes != first.classes for member in members):
             raise InputError(f"the models in {self.name} differ in their number of classes")
         self.size, self.classes, self.dtype = first.size, first.classes, first.dtype
-        self.mean, self.std = first.mean, first.std
+        self.mean, self.std, self.preprocessing = first.mean, first.std, first.preprocessing
+
+    def scaled(self, factor: float) -> "Ensemble":
+        return Ensemble([member.scaled(factor) for member in self.members])
 
     def logits(self, normalised: Tensor) -> Tensor:
         return self(self.members[0].denormalise(normalised))
@@ -38,6 +53,10 @@ class Ensemble:
 
 
 Surrogate = FrozenClassifier | Ensemble
+
+
+def members_of(surrogate: Surrogate) -> list[FrozenClassifier]:
+    return list(surrogate.members) if isinstance(surrogate, Ensemble) else [surrogate]
 
 
 def load_surrogate(

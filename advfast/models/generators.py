@@ -90,6 +90,8 @@ class _Residual(nn.Module):
 class ResNetGenerator(nn.Sequential):
     """The generator of CDA, TTP and M3D, under the names that their checkpoints use."""
 
+    crops = True  # to the input's size
+
     def __init__(self, width: int = 64, inputs: int = 3, dropout: float = 0.5) -> None:
         super().__init__()
         first = nn.Conv2d(inputs, width, 7, bias=False)
@@ -109,7 +111,8 @@ class ResNetGenerator(nn.Sequential):
         return self.blockf[1]
 
     def forward(self, input: Tensor) -> Tensor:
-        return cropped(super().forward(input), input)
+        scores = super().forward(input)
+        return cropped(scores, input) if self.crops else scores
 
     @staticmethod
     def image(scores: Tensor) -> Tensor:

@@ -18,13 +18,21 @@ class _Logits(nn.Module):
 
 def load_transformers(name: str) -> tuple[nn.Module, int, list[float], list[float]]:
     """A module from images to logits, with its size, mean and std."""
-    from transformers import AutoImageProcessor, AutoModelForImageClassification
+    from transformers import AutoModelForImageClassification
 
     model, report = AutoModelForImageClassification.from_pretrained(
         name, trust_remote_code=False, output_loading_info=True
     )
     if missing := report["missing_keys"]:  # which transformers fills with random numbers
         raise ValueError(f"it has no weights for {min(missing)}")
+    size, mean, std, bgr = read_processor(name)
+    return _Logits(model, bgr), size, mean, std
+
+
+def read_processor(name: str) -> tuple[int, list[float], list[float], bool]:
+    """The size, mean and std that are saved with a model, and whether it takes BGR."""
+    from transformers import AutoImageProcessor
+
     processor: Any = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     # Each processor names its settings differently, so read them off what it does.
     plain = [Image.new("RGB", (512, 512), colour) for colour in ("black", "white", "red")]
@@ -35,4 +43,4 @@ def load_transformers(name: str) -> tuple[nn.Module, int, list[float], list[floa
     if bgr:
         black, white = black.flip(0), white.flip(0)
     std = 1 / (white - black)
-    return _Logits(model, bgr), size, (-black * std).tolist(), std.tolist()
+    return size, (-black * std).tolist(), std.tolist(), bgr

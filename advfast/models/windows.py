@@ -6,7 +6,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from advfast.models.classifier import FrozenClassifier
-from advfast.models.ensemble import Ensemble, Surrogate
+from advfast.models.ensemble import Ensemble, Surrogate, members_of
 
 
 def on_windows(surrogate: Surrogate, side: int) -> Surrogate:
@@ -24,7 +24,7 @@ def takes_windows(surrogate: Surrogate, side: int, device: torch.device) -> bool
     """Not where a model has a fixed size, or resizes its input and so sees another scale."""
     if side >= surrogate.size:
         return False
-    pairs = zip(_members(surrogate), _members(on_windows(surrogate, side)), strict=True)
+    pairs = zip(members_of(surrogate), members_of(on_windows(surrogate, side)), strict=True)
     for whole, window in pairs:
         try:
             if not _work(window, device) < _work(whole, device) * window.size / whole.size:
@@ -34,14 +34,9 @@ def takes_windows(surrogate: Surrogate, side: int, device: torch.device) -> bool
     return True
 
 
-def _members(surrogate: Surrogate) -> list[FrozenClassifier]:
-    return list(surrogate.members) if isinstance(surrogate, Ensemble) else [surrogate]
-
-
 @torch.no_grad()
 def _work(model: FrozenClassifier, device: torch.device) -> int:
     with FlopCounterMode(display=False) as counter:
-        logits = model.source(torch.zeros(2, 3, model.size, model.size, device=device))
-    if logits.shape != (2, model.classes):  # such as from view(-1, features)
-        raise ValueError("not one row of logits for each image")
+        # It raises where the model gives no row for each image, as after view(-1, features).
+        model.plain(torch.zeros(2, 3, model.size, model.size, device=device))
     return counter.get_total_flops()

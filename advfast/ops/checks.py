@@ -22,12 +22,22 @@ def check_eps(eps: float) -> None:
 
 
 def check_images(name: str, images: Tensor) -> None:
+    if not isinstance(images, Tensor):
+        raise InputError(f"{name} must be a tensor, not {type(images).__name__}")
     if images.dim() != 4 or images.shape[1] != 3:
         raise InputError(f"{name} must have shape (N, 3, H, W), not {tuple(images.shape)}")
     if not images.is_floating_point():
         raise InputError(f"{name} must be floats in [0, 1], not {images.dtype}")
     if images.shape[2] > MAX_SIDE or images.shape[3] > MAX_SIDE:
         raise InputError(f"{name} may be at most {MAX_SIDE} pixels a side")
+
+
+def in_unit_range(name: str, values: Tensor) -> Tensor:
+    """`values` in [0, 1], which round-off may have left by a little."""
+    slack = max(1e-5, torch.finfo(values.dtype).eps)
+    if not ((values >= -slack) & (values <= 1 + slack)).all():
+        raise InputError(f"{name} must lie in [0, 1], before any normalisation")
+    return values.clamp(0, 1)
 
 
 def check_tensor(

@@ -8,18 +8,20 @@ from torch import Tensor
 from advfast.errors import InputError
 from advfast.ops.checks import check_eps
 
+_ROUND_OFF = 1e-4  # grey levels
+
 
 def budget_levels(eps: float) -> int:
     """The whole grey levels that fit in `eps`."""
     check_eps(eps)
-    levels = math.floor(255 * eps + 1e-4)
+    levels = math.floor(255 * eps + _ROUND_OFF)
     if levels == 0:
         raise InputError(f"eps is {eps:g}, below 1/255, so a saved image could not change")
     return levels
 
 
 def quantise(adversarial: Tensor, clean: Tensor, eps: float) -> Tensor:
-    """Round to uint8, at most `budget_levels(eps)` from the rounded clean image."""
+    """Round to uint8, at most `budget_levels(eps)` from the clean image."""
     if adversarial.isnan().any():
         raise FloatingPointError("the adversarial images hold NaN")
     return rounded(adversarial, clean, eps).to(torch.uint8)
@@ -32,5 +34,7 @@ def host_bytes(images: Tensor) -> Tensor:
 
 def rounded(adversarial: Tensor, clean: Tensor, eps: float) -> Tensor:
     """The same grey levels as floats, in which a NaN stays one."""
-    levels, origin = budget_levels(eps), (255 * clean).round()
-    return (255 * adversarial).round().clamp(origin - levels, origin + levels).clamp(0, 255)
+    # A clean value between two grey levels reaches fewer of them.
+    reach, origin = budget_levels(eps) + _ROUND_OFF, 255 * clean
+    low, high = (origin - reach).ceil_(), (origin + reach).floor_()
+    return (255 * adversarial).round().clamp(low, high).clamp(0, 255)

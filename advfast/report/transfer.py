@@ -30,7 +30,8 @@ def transfer_table(result: Evaluation) -> str:
         interval = "{:.1%} to {:.1%}".format(*rate.interval)
         rows.append([name, _counted(victim.clean_accuracy), _counted(rate), interval])
     facts = [result.method, *([f"recipe {result.recipe}"] if result.recipe else [])]
-    facts += [f"surrogate {result.surrogate}"]
+    prepared = f" ({result.surrogate_preprocessing})" if result.surrogate_preprocessing else ""
+    facts += [f"surrogate {result.surrogate}{prepared}"]
     facts += [f"target {result.target} ({result.target_name})" if targeted else "untargeted"]
     facts += [
         f"eps {255 * result.eps:.0f}/255",
@@ -41,9 +42,20 @@ def transfer_table(result: Evaluation) -> str:
     mean = result.black_box_mean
     shown = "no such victim" if mean is None else f"{mean if targeted else 1 - mean:.1%}"
     lines = [f"{result.run}: {', '.join(facts)}", aligned(rows), f"black-box mean: {shown}"]
+    lines += filter(None, [_preprocessing([result])])
+    if result.training_images:
+        lines.append(f"not held out: it was trained on {result.training_images:,} of the images")
     if result.quality:
         lines.append("SSIM {ssim:.4f}, LPIPS {lpips:.4f}, L2 {l2:.2f}".format(**result.quality))
     return "\n".join(lines)
+
+
+def _preprocessing(results: Iterable[Evaluation]) -> str:
+    names: dict[str, dict[str, None]] = defaultdict(dict)
+    for victim in (victim for result in results for victim in result.victims):
+        if victim.preprocessing:
+            names[str(victim.preprocessing)][victim.name] = None
+    return "\n".join(f"preprocessing of {', '.join(own)}: {text}" for text, own in names.items())
 
 
 def evaluation_text(results: Sequence[Evaluation]) -> str:
@@ -93,7 +105,9 @@ def _naming(summary: Summary) -> list[Cell]:
     targets = " ".join(map(str, sorted(t for t in summary.targets if t is not None)))
     seeds = f" × {len(summary.seeds)} seeds" if len(summary.seeds) > 1 else ""
     setting = summary.setting
-    return [setting.surrogate, method_name(summary), training(setting), (targets or "none") + seeds]
+    seen = " (not held out)" * any(result.training_images for result in summary.evaluations)
+    trained = training(setting) + seen
+    return [setting.surrogate, method_name(summary), trained, (targets or "none") + seeds]
 
 
 def _percent(mean: Mean | None, white_box: bool = False, heat: bool = True) -> Number | None:
@@ -141,6 +155,8 @@ def _heat_map(summaries: list[Summary], where: str) -> Table:
         "Means over the targets; ± is the standard deviation over seeds, * is white-box, and"
         " ms/image is the time to make one."
     )
+    prepared = _preprocessing(result for summary in summaries for result in summary.evaluations)
+    note += "".join(f" The {line}." for line in prepared.splitlines())
     return Table(f"{title} (%) {where}", header, rows, 4, note)
 
 

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from advfast.eps import parse_eps
 from advfast.errors import InputError
+from advfast.models.preprocessing import split_names, split_options
 
 SHIPPED = Path(__file__).parent / "configs"
 
@@ -88,6 +89,7 @@ class TransferStudy(_Section):
     labels: str | None = None
     max_images: int | None = None
     skip_unreadable: bool = False
+    check_accuracy: bool = True
     victims: Several[str]
     defences: list[str] = []
     adapt: bool = False
@@ -149,7 +151,12 @@ def read_config(config: str | Path) -> TransferStudy | RetrievalStudy:
 
 def located(spec: str, root: Path) -> str:
     """`NAME=FILE`, or an ensemble of them, with each file taken from `root`."""
-    return re.sub("(?<==)[^,]+", lambda file: str(root / file[0].strip()), spec)
+    parts = []
+    for part in split_names(spec):
+        named, _ = split_options(part)
+        name, sign, file = named.partition("=")
+        parts.append(part.replace(named, f"{name}={root / file.strip()}", 1) if sign else part)
+    return ",".join(parts)
 
 
 def slug(*parts: object) -> str:

@@ -6,13 +6,33 @@ from typing import Any
 
 import torch
 
-from advfast.data.pairs import load_pairs
+from advfast.data.pairs import Pairs, load_pairs
+from advfast.models.classifier import FrozenClassifier, load_timm
 from advfast.retrieval import crossmodal
 from advfast.retrieval.crossmodal.attack_folder import RESULTS
+from advfast.retrieval.crossmodal.fingerprint import images_fingerprint
 from advfast.storage import digest
 from advfast.study.config import RetrievalStudy, located, slug
 from advfast.training.progress import announce
-from advfast.training.run import WEIGHTS
+from advfast.training.run import WEIGHTS, settings_so_far
+
+
+def _content(pairs: Pairs, backbone: str) -> list[str]:
+    """Fingerprints of what may change under the same names: images, and a backbone's file."""
+    found = [images_fingerprint(pairs)]
+    if pairs.read_image and "=" in backbone:
+        source: Any = load_timm(backbone)
+        source.module.reset_classifier(0)
+        model = FrozenClassifier(source, torch.device("cpu"), encoder=True)
+        found += [model.fingerprint, model.parameters_fingerprint]
+    return found
+
+
+def _made_from(settings: dict[str, Any], content: list[str]) -> bool:
+    images, *weights = content
+    stored = settings.get("pretrained", {}).get("fingerprint")
+    same_weights = not (stored and weights) or stored in weights
+    return same_weights and settings.get("images_fingerprint", images) == images
 
 
 def run_retrieval(
@@ -28,6 +48,9 @@ def run_retrieval(
         stem = slug(Path(data.path).stem, method, f"seed{seed}")
         key = digest([pairs.fingerprint(), data.split, config.train.model_dump()])
         model = out / "runs" / f"{stem}-{key[:10]}"
+        content = _content(pairs, options["backbone"])
+        if not _made_from(settings_so_far(model), content):
+            model = model.with_name(f"{stem}-{digest([key, content])[:10]}")
         if not (model / WEIGHTS).exists():
             crossmodal.train(
                 method, data=root / data.path, split=data.split, out=model, seed=seed,

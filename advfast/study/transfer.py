@@ -1,6 +1,6 @@
 """A transfer study. Each run and result is named by a digest of all that decides it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from functools import cache, lru_cache
 from itertools import product
@@ -12,32 +12,40 @@ import torch
 
 from advfast.data.folder import ImageFolder
 from advfast.errors import InputError
-from advfast.models.ensemble import Surrogate, load_surrogate
+from advfast.models.classifier import FrozenClassifier
+from advfast.models.ensemble import Surrogate, load_surrogate, members_of
+from advfast.models.preprocessing import split_names, split_options
 from advfast.ops.quantise import budget_levels
-from advfast.storage import digest
+from advfast.storage import digest, write_whole
 from advfast.study.config import Method, TransferStudy, located, slug
 from advfast.training.hardware import pick_dtype
 from advfast.training.identity import folder_fingerprint
 from advfast.training.loop import Length
 from advfast.training.progress import announce
-from advfast.training.run import WEIGHTS
+from advfast.training.run import WEIGHTS, settings_so_far
 from advfast.transfer import Attack, iterative, train
 from advfast.transfer.adversary import Adversary
 from advfast.transfer.lookup import UNTRAINED, untrained
 from advfast.transfer.recipes import DEFAULT_LENGTHS, Recipe, make_recipe
-from advfast.transfer.scorer import Scorer
+from advfast.transfer.scorer import Scorer, load_victims
 from advfast.transfer.store import FOLDER, write_evaluations
+from advfast.transfer.surrogates import is_surrogate
 from advfast.transfer.targets import target_index
 from advfast.transfer.train import METHODS, extra_inputs
 
 MAX_CELLS = 100_000
+_ADOPTED = ".fingerprints"
 
 
 @dataclass(frozen=True)
 class _Cell:
-    """One attack. `options` are those of `train`, or else the iterations."""
+    """One attack. `options` are those of `train`, or else the iterations.
+
+    `former` is its name in advfast 0.3, which hashed neither buffers nor preprocessing.
+    """
 
     name: str
+    former: str
     method: str
     surrogate: str
     precision: str
@@ -57,18 +65,24 @@ class _Study:
         for eps in config.eps:
             budget_levels(eps)
         images = self.folder(config.data).sample(config.max_images)
+        victims = [located(victim, root) for victim in config.victims]
+        models = load_victims(victims, device, config.precision)
+        precision = config.methods[0].over(config.train).get("precision", "auto")
         self.scorer = Scorer(
-            images, [located(victim, root) for victim in config.victims], device,
+            images, models, self.surrogate(config.surrogates[0], precision).classes, device,
             labels=config.labels and root / config.labels, quality=config.quality,
             defences=[located(defence, root) for defence in config.defences],
-            skip_unreadable=config.skip_unreadable,
-            precision=config.precision, progress=progress,
+            skip_unreadable=config.skip_unreadable, check_accuracy=config.check_accuracy,
+            progress=progress,
         )  # fmt: skip
-        self.scoring = digest([
-            self.scorer.content, self.scorer.precision, config.quality, config.adapt,
-            [(model.name, model.fingerprint) for model in self.scorer.models],
-            [(defence.name, digest(defence.weights)) for defence in self.scorer.defences],
-        ])  # fmt: skip
+        self.scoring, self.former_scoring = (
+            digest([
+                self.scorer.content, self.scorer.precision, config.quality, config.adapt,
+                [(model.name, identity(model)) for model in models],
+                [(defence.name, digest(defence.weights)) for defence in self.scorer.defences],
+            ])
+            for identity in (_identity, _former_identity)
+        )  # fmt: skip
 
     def _load(self, spec: str, precision: str) -> Surrogate:
         return load_surrogate(
@@ -91,11 +105,13 @@ class _Study:
                     else self._trained(entry, options, target, model.classes)
                 )
                 for settings, decisive in variants:
-                    key = digest(
-                        [method, model.fingerprint, str(model.dtype), target, seed, decisive]
+                    stem = slug(method, model.name, target, f"seed{seed}")
+                    rest = [str(model.dtype), target, seed, decisive]
+                    name, former = (
+                        f"{stem}-{digest([method, own, *rest])[:10]}"
+                        for own in (_identity(model), _former_identity(model))
                     )
-                    name = f"{slug(method, model.name, target, f'seed{seed}')}-{key[:10]}"
-                    yield _Cell(name, method, spec, precision, target, seed, settings)
+                    yield _Cell(name, former, method, spec, precision, target, seed, settings)
 
     def _untrained(
         self, entry: Method, options: dict[str, Any]
@@ -137,26 +153,36 @@ class _Study:
             yield options | {"data": data.root, "target_data": photos and photos.root}, decisive
 
     def run(self, cell: _Cell, out: Path) -> Iterator[Path]:
-        run, stages = out / "runs" / cell.name, [cell.name]
+        model, name = self.surrogate(cell.surrogate, cell.precision), cell.name
+        stages = [name]
         if cell.method not in UNTRAINED:
+            stored = settings_so_far(out / "runs" / cell.former)
+            same = stored and is_surrogate(model, stored["surrogate"], model.size, self.device)
+            if same and _adopts(out, members_of(model)):
+                name = cell.former
+            run, stages = out / "runs" / name, [name]
             if not (run / WEIGHTS).exists():
+                self.scorer.clean_pass(model.size)  # so that an unfit victim wastes no training
                 train(
                     cell.method, target=cell.target, out=run, seed=cell.seed, device=self.device,
-                    surrogate=self.surrogate(cell.surrogate, cell.precision),
-                    progress=self.progress, **cell.options,
+                    surrogate=model, progress=self.progress, **cell.options,
                 )  # fmt: skip
             yield run
             epochs = sorted(int(path.name.partition("-")[2]) for path in run.glob("epoch-*"))
             last = Attack(run, self.device).length if epochs else None
-            stages[:0] = [f"{cell.name}/epoch-{n}" for n in epochs if (n, "epochs") != last]
+            stages[:0] = [f"{name}/epoch-{n}" for n in epochs if (n, "epochs") != last]
         for stage in stages:
             attack = None
+            # Training again gives other weights under the same name.
+            weights = out / "runs" / stage / WEIGHTS
+            trained = weights.exists() and digest(weights)
             for levels in dict.fromkeys(map(budget_levels, self.config.eps)):
-                # Training again gives other weights under the same name.
-                weights = out / "runs" / stage / WEIGHTS
-                trained = weights.exists() and digest(weights)
-                key = digest([stage, trained, levels, self.scoring])
-                path = out / FOLDER / f"{slug(stage)}-{levels}-{key[:10]}.json"
+                path = _result(out, stage, trained, levels, self.scoring)
+                former = _result(
+                    out, stage if trained else cell.former, trained, levels, self.former_scoring
+                )
+                if former.exists() and _adopts(out, [*members_of(model), *self.scorer.models]):
+                    path = former
                 if not path.exists():
                     attack = attack or self._attack(cell, out / "runs" / stage)
                     results = self.scorer.score(attack, levels / 255, adapt=self.config.adapt)
@@ -168,6 +194,34 @@ class _Study:
             return Attack(run, self.device)
         model, count = self.surrogate(cell.surrogate, cell.precision), cell.options["iterations"]
         return untrained(cell.method, cell.target, model, count, cell.seed, self.device)
+
+
+def _identity(model: Surrogate) -> object:
+    return [(member.fingerprint, asdict(member.preprocessing)) for member in members_of(model)]
+
+
+def _former_identity(model: Surrogate) -> object:
+    stated = any(split_options(name)[1] for name in split_names(model.name))
+    return _identity(model) if stated else model.parameters_fingerprint
+
+
+def _adopts(out: Path, models: Iterable[FrozenClassifier]) -> bool:
+    """Whether work under a former name is that of these models.
+
+    It says nothing of their buffers, so it is taken to be of those that it first meets.
+    """
+    for model in models:
+        note = out / _ADOPTED / digest([model.name, model.parameters_fingerprint])
+        if not note.exists():
+            write_whole(note, model.fingerprint.encode())
+        if note.read_text() != model.fingerprint:
+            return False
+    return True
+
+
+def _result(out: Path, stage: str, trained: object, levels: int, scoring: str) -> Path:
+    key = digest([stage, trained, levels, scoring])
+    return out / FOLDER / f"{slug(stage)}-{levels}-{key[:10]}.json"
 
 
 def run_transfer(

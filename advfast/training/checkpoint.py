@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from advfast.ops.seeds import seed_torch
 from advfast.storage import read_versioned
 from advfast.training import ranks
-from advfast.training.loop import seed_torch
 from advfast.training.method import parameters_of
 from advfast.training.tensor_files import plain_copies, read_tensors, serialise
 

@@ -56,6 +56,11 @@ def probe(outputs: Tensor) -> dict[str, Any]:
     return {_PROBE: {"values": [float(f"{x:.5g}") for x in mixed], "tolerance": tolerance}}
 
 
+def agree(stored: Mapping[str, Any], found: Mapping[str, Any], tolerance: float) -> bool:
+    """Whether two results of `probe` are of one model."""
+    return _close(stored[_PROBE]["values"], found[_PROBE]["values"], tolerance)
+
+
 def probe_images(size: int, device: torch.device) -> Tensor:
     """Two fixed images of coloured blocks."""
     blocks = torch.from_numpy(np.random.RandomState(0).rand(2, 3, 3, 3)).float()

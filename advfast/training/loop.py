@@ -4,8 +4,7 @@ import math
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple, dataclass
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch.amp import GradScaler
 from torch.utils.checkpoint import checkpoint
 
 from advfast.errors import InputError
+from advfast.ops.seeds import seeded as seeded
 from advfast.training import ranks
 from advfast.training.graphs import CudaGraphs
 from advfast.training.hardware import peak_memory, reset_peak_memory
@@ -92,21 +92,6 @@ def faded(images: Tensor, start: float, done: Done) -> Tensor:
     if isinstance(contrast, Tensor):
         return torch.where(contrast >= 1, images, 0.5 + contrast * (images - 0.5))
     return images if contrast >= 1 else 0.5 + contrast * (images - 0.5)
-
-
-def seed_torch(seed: int, device: torch.device) -> None:
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        with torch.cuda.device(device):
-            torch.cuda.manual_seed(seed)
-
-
-@contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed torch for the block, and give the caller's random state back after it."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        seed_torch(seed, device)
-        yield
 
 
 def step(
@@ -253,6 +238,7 @@ def fit(
                 means = _means(recent, steps)
                 if method.scaler and method.scaler.get_scale() < _LEAST_SCALE:  # all is skipped
                     raise FloatingPointError("the gradients overflow fp16: use --precision fp32")
+                _check_gradients(method, steps)
                 peak = max(peak, int(ranks.largest(peak_memory(advance.device))[0]))
                 counts = {"step": steps, "samples": steps * batch_size, "seconds": seconds}
                 log(counts | {"peak_bytes": peak} | means)
@@ -264,6 +250,17 @@ def fit(
                 paused = time.monotonic()
                 keeper.keep(Position(steps, seconds, peak), int(signal))
                 origin += time.monotonic() - paused
+
+
+def _check_gradients(method: Method, steps: int) -> None:
+    """Adam's second moments are 0 only while every gradient so far has been."""
+    states = [state for state in method.optimizers[0].state.values() if "exp_avg_sq" in state]
+    made = states and states[0]["step"] > 0  # fp16 skips its first steps
+    if made and not any(state["exp_avg_sq"].any() for state in states):
+        raise InputError(
+            f"every gradient up to step {steps} is zero, so nothing is learned: the model that is"
+            " attacked may round its input, or saturate"
+        )
 
 
 def _means(recent: dict[str, list[Tensor]], steps: int) -> dict[str, float]:

@@ -145,6 +145,11 @@ def new_run(
         yield writer
 
 
+def settings_so_far(folder: Path) -> dict[str, Any]:
+    """Those of the run that `folder` holds, if it has saved any work."""
+    return read_settings(folder) if _holds_work(folder) else {}
+
+
 def read_settings(folder: Path) -> dict[str, Any]:
     if not (folder / SETTINGS).is_file():
         raise InputError(f"there is no run in {folder}: {SETTINGS} is missing")

@@ -18,6 +18,7 @@ from advfast.transfer.recipes import Recipe
 from advfast.transfer.targets import Target, listing, only_target, target_index
 
 KIND = "transfer"
+IMPORTED = "imported"  # the recipe of a published generator
 
 
 class Attack(Adversary):
@@ -26,6 +27,7 @@ class Attack(Adversary):
     A run with several `targets` must first be aimed at one: `attack.aimed(99)(images)`.
     """
 
+    @torch.inference_mode(False)
     def __init__(self, folder: str | Path, device: str | torch.device | None = None) -> None:
         self.folder, self.device = Path(folder), pick_device(device)
         self.name = str(self.folder)
@@ -37,11 +39,13 @@ class Attack(Adversary):
             self.size, self.surrogate = settings["size"], settings["surrogate"]
             self.seed = settings["seed"]
             if data := settings["data"]:  # an imported run has none
+                self.training_data = data
                 self.training_set = f"{PurePath(data['folder']).name} ({data['images']:,})"
                 (self.length,) = [(n, unit) for unit, n in settings["length"].items() if n]
             with torch.device("meta"):  # no weights are drawn only to be replaced
+                recipe, published = Recipe(**settings["recipe"]), self.recipe == IMPORTED
                 self.generator = Generator(
-                    Recipe(**settings["recipe"]), self.size, len(self.targets)
+                    recipe, self.size, len(self.targets), published=published
                 )
             self.generator.to_empty(device=self.device).load_state_dict(weights)
         self.generator.eval().requires_grad_(False)

@@ -8,13 +8,17 @@ from advfast.ops import cosine_loss, sic_views
 from advfast.ops.checks import can_read
 from advfast.ops.sample_views import COLUMNS
 from advfast.training.method import Done
-from advfast.transfer.method import GeneratorMethod, Loss, cross_entropy, per_row
+from advfast.transfer.method import GeneratorMethod, Loss, cross_entropy, log_odds_against, per_row
 
 LOSSES: dict[str, Loss] = {
     "cosine": cosine_loss,
     "ce": cross_entropy,
     "logit": lambda logits, classes: F.nll_loss(logits.float(), per_row(logits, classes)),
 }
+
+
+def _margin(logits: Tensor, classes: int | Tensor) -> Tensor:
+    return log_odds_against(logits, classes).mean()
 
 
 class Cbla(GeneratorMethod):
@@ -25,7 +29,9 @@ class Cbla(GeneratorMethod):
         slots = self.slots(clean)
         adversarial = self.generated(clean, slots)
         logits = (self._on_views if self.recipe.views == "sic" else self.surrogate)(adversarial)
-        mean = self.aimed(LOSSES[self.recipe.loss], logits, clean, slots)
+        # Two logits are about opposite, so their cosine is a step, with no gradient.
+        flat = self.recipe.loss == "cosine" and self.surrogate.classes == 2
+        mean = self.aimed(_margin if flat else LOSSES[self.recipe.loss], logits, clean, slots)
         return len(logits) // len(clean) * mean  # the sum of each view's mean
 
     def _on_views(self, images: Tensor) -> Tensor:

@@ -32,14 +32,22 @@ class Generator(nn.Module):
 
     Each of several `targets` has a pattern of its own, which also tells the network the target.
     The first two kinds get a small tile for that purpose alone.
+
+    Where the network's output is too large, as at 299 px, a `published` one loses its top rows, as
+    in its authors' code, and any other its bottom rows.
     """
 
-    def __init__(self, recipe: Recipe, size: int, targets: int = 1) -> None:
+    def __init__(
+        self, recipe: Recipe, size: int, targets: int = 1, *, published: bool = False
+    ) -> None:
         super().__init__()
         self.predicts, self.sigma, self.size = recipe.predicts, recipe.sigma, size
         corrects, keyed = self.predicts in _OVERSHOOT, targets > 1
         inputs = 9 if self.predicts == "tile" else 6 if corrects or keyed else 3
         self.network, self.patterns = _network(recipe, inputs), nn.ParameterList()
+        self.published = published
+        if published and isinstance(self.network, ResNetGenerator):
+            self.network.crops = False
         if self.predicts == "delta":
             sides = [max(size >> level, 1) for level in range(3)]
             self.patterns.extend(torch.zeros(targets, 3, side, side) for side in sides)
@@ -121,7 +129,8 @@ class Generator(nn.Module):
             x = torch.cat([x, *(other.expand_as(x) for other in others)], dim=1)
             x = x.contiguous(memory_format=torch.channels_last)
         assert self.network is not None
-        return fused(self.network, x) if frozen is None else frozen(x)
+        scores = fused(self.network, x) if frozen is None else frozen(x)
+        return scores[:, :, -x.shape[2] :, : x.shape[3]] if self.published else scores
 
 
 def _network(recipe: Recipe, inputs: int) -> UNet | ResNetGenerator | ShallowNet | None:

@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 
 from advfast.errors import InputError
-from advfast.models.ensemble import Classifiers, Surrogate, load_surrogate
+from advfast.models.ensemble import Classifiers, Surrogate, load_surrogate, members_of
+from advfast.models.outputs import check_finite
+from advfast.ops.seeds import seeded
 from advfast.ops.uploads import upload
 from advfast.training.hardware import pick_device, pick_dtype
 from advfast.transfer.adversary import Adversary
 from advfast.transfer.defences import NO_DEFENCE, Defence, resize_and_pad
-from advfast.transfer.method import cross_entropy
+from advfast.transfer.method import log_odds_against
+from advfast.transfer.surrogates import check_gradient, describe, no_gradient
 from advfast.transfer.targets import target_index
 
 METHODS = ("mim", "dim")
@@ -51,9 +54,10 @@ class Iterative(Adversary):
         self.device, self.iterations, self.seed = pick_device(device), iterations, seed
         self.model = load_surrogate(surrogate, self.device, pick_dtype(self.device, precision))
         self.size, self.classes = self.model.size, self.model.classes
-        self.surrogate = {"name": self.model.name, "fingerprint": self.model.fingerprint}
+        self.surrogate = describe(self.model)
         self.target, self.recipe = target_index(target, self.classes), f"{iterations} iterations"
         self.uses_labels, self.defence = self.target is None, NO_DEFENCE
+        self._checked = False
 
     def adapted(self, defence: Defence) -> Self:
         """The same attack, with its gradients taken through `defence`."""
@@ -62,13 +66,24 @@ class Iterative(Adversary):
         return aware
 
     def perturb(self, clean: Tensor, eps: float, labels: Tensor | None) -> Tensor:
+        # Every batch gets the same draws, so that the batch size changes no result.
+        with seeded(self.seed, self.device):
+            return self._perturb(clean, eps, labels, torch.Generator().manual_seed(self.seed))
+
+    def _perturb(
+        self, clean: Tensor, eps: float, labels: Tensor | None, draws: torch.Generator
+    ) -> Tensor:
         classes: int | Tensor
         if self.target is not None:
             classes = self.target
+        elif labels is None:
+            classes = self.model(clean).argmax(1)
         else:
-            classes = self.model(clean).argmax(1) if labels is None else upload(labels, self.device)
-        # Every batch gets the same draws, so that the batch size changes no result.
-        draws = torch.Generator().manual_seed(self.seed)
+            classes = upload(labels, self.device).to(torch.int64, copy=True)
+        if len(members := members_of(self.model)) > 1 and not self._checked:
+            for member in members:  # or the others' gradients would hide that one has none
+                check_gradient(member, clean)
+            self._checked = True
         step = max(STEP, eps / self.iterations) * (1 if self.target is None else -1)
         low, high = (clean - eps).clamp_(min=0), (clean + eps).clamp_(max=1)
         adversarial, momentum = clean.clone(), torch.zeros_like(clean)
@@ -76,9 +91,20 @@ class Iterative(Adversary):
             grad = self._gradient(adversarial, classes, draws)
             momentum.addcdiv_(grad, grad.abs().mean((1, 2, 3), keepdim=True).clamp_(min=1e-36))
             adversarial.add_(momentum.sign(), alpha=step).clamp_(low, high)
-        if not momentum.isfinite().all():  # its sign would be 0, and the model look robust
-            raise FloatingPointError(f"the gradients of {self.model.name} are not finite")
+        self._check_momentum(momentum, clean, classes)
         return adversarial
+
+    def _check_momentum(self, momentum: Tensor, clean: Tensor, classes: int | Tensor) -> None:
+        """Where it is 0 or NaN, an image has not moved, and the model would look robust."""
+        sizes = momentum.abs().amax((1, 2, 3))
+        if ((sizes > 0) & sizes.isfinite()).all():
+            return
+        check_finite(self.model.name, logits := self.model(self.defence(clean)))
+        if not sizes.isfinite().all():
+            raise FloatingPointError(f"the gradients of {self.model.name} are not finite")
+        fooled = (logits.argmax(1) == classes) != (self.target is None)
+        if stuck := int(((sizes == 0) & ~fooled).sum()):
+            raise no_gradient(self.model.name, f"on {stuck} of a batch of {len(clean)} images")
 
     @torch.enable_grad()
     def _gradient(self, images: Tensor, classes: int | Tensor, draws: torch.Generator) -> Tensor:
@@ -87,6 +113,9 @@ class Iterative(Adversary):
             seen = self.defence.differentiable(images, draws)
             if self.method == "dim" and torch.rand((), generator=draws) < DIVERSITY:
                 seen = resize_and_pad(seen, draws, (1, ENLARGED), ENLARGED, "bilinear", fill=0)
-            cross_entropy(self.model(seen), classes).backward(inputs=[images])
-        assert images.grad is not None
+            loss = log_odds_against(self.model(seen), classes).sum()
+            if loss.requires_grad:
+                loss.backward(inputs=[images])
+        if images.grad is None:
+            raise no_gradient(self.model.name, "with respect to its input")
         return images.grad

@@ -1,18 +1,21 @@
 """Attacks from what users call them: a run's folder, or a method that needs no training."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 
+from advfast.data.classes import IMAGENET_CLASSES
 from advfast.errors import InputError
 from advfast.models.ensemble import Classifiers, Surrogate, load_surrogate
+from advfast.models.preprocessing import DEFAULT_SIZE
 from advfast.training.hardware import pick_dtype
 from advfast.training.run import SETTINGS
 from advfast.transfer import controls, iterative
 from advfast.transfer.adversary import Adversary
 from advfast.transfer.attack import Attack
-from advfast.transfer.targets import Targets, target_indices
+from advfast.transfer.surrogates import NO_SURROGATE, describe, is_surrogate, preprocessing_of
+from advfast.transfer.targets import UNSET, Targets, Unset, target_indices
 
 UNTRAINED = (*iterative.METHODS, *controls.METHODS)
 
@@ -28,7 +31,7 @@ def untrained(
     device: torch.device,
 ) -> Adversary:
     if method in controls.METHODS:
-        record = {"name": model.name, "fingerprint": model.fingerprint}
+        record = describe(model)
         return controls.Control(method, target, model.size, model.classes, record, seed, device)
     return iterative.Iterative(
         method, target=target, surrogate=model, iterations=iterations, seed=seed, device=device
@@ -38,14 +41,16 @@ def untrained(
 def as_attacks(
     runs: Sequence[AttackLike],
     device: torch.device,
-    target: Targets = None,
+    target: Targets | Unset = UNSET,
     surrogate: Classifiers | None = None,
     iterations: int | None = None,
     seed: int = 0,
+    victims: Callable[[], Sequence[Surrogate]] = tuple,
 ) -> list[Adversary]:
     """An attack for each run and each of its targets, among which `target` chooses.
 
-    Named methods take any `target` and `surrogate` that is not given from the first run.
+    Named methods take any `target` and `surrogate` that is not given from the first run. A
+    control with neither takes its size and classes from the first of `victims`.
     """
     opened = [_opened(run, device) for run in runs]
     names = {run for run in opened if isinstance(run, str)}
@@ -54,24 +59,33 @@ def as_attacks(
     if iterations is not None and names.isdisjoint(iterative.METHODS):
         raise InputError(f"iterations are for {' and '.join(iterative.METHODS)}")
     first = next((run for run in opened if isinstance(run, Adversary)), None)
-    if names and target is None and first is None:
-        raise InputError(f"{min(names)} needs a target: a class, or none to be untargeted")
+    gradients = names & set(iterative.METHODS)
+    if gradients and target is UNSET and first is None:
+        raise InputError(f"{min(gradients)} needs a target: a class, or none to be untargeted")
+    chosen = None if isinstance(target, Unset) else target
 
     def aims(classes: int) -> list[int | None]:
-        if target is None and first:
+        if target is UNSET and first:
             return [attack.target for attack in _aimed(first, None)]
-        return target_indices(target, classes)
+        return target_indices(chosen, classes)
 
     model: Surrogate | None = None
     attacks: list[Adversary] = []
     for run in opened:
         if isinstance(run, Adversary):
             # Beside a named method, the target is that one's, unless the run offers a choice.
-            attacks += _aimed(run, None if names and not _open_choice(run) else target)
+            attacks += _aimed(run, None if names and not _open_choice(run) else chosen)
         elif run in controls.METHODS and first and surrogate is None:
             attacks += [
                 controls.Control(run, aim, first.size, first.classes, first.surrogate, seed, device)
                 for aim in aims(first.classes)
+            ]
+        elif surrogate is None and not gradients:
+            like = next(iter(victims()), None)
+            size, classes = (like.size, like.classes) if like else (DEFAULT_SIZE, IMAGENET_CLASSES)
+            attacks += [
+                controls.Control(run, aim, size, classes, NO_SURROGATE, seed, device)
+                for aim in aims(classes)
             ]
         else:
             model = model or _surrogate(surrogate, first, device)
@@ -98,6 +112,8 @@ def _aimed(run: Adversary, target: Targets) -> list[Adversary]:
 def _opened(run: AttackLike, device: torch.device) -> Adversary | str:
     if isinstance(run, Adversary):
         return run
+    if not isinstance(run, str | Path):
+        raise InputError(f"an attack is a run, its folder or a name, not a {type(run).__name__}")
     if str(run).lower() in UNTRAINED and not (Path(run) / SETTINGS).exists():
         return str(run).lower()
     return Attack(run, device)
@@ -109,7 +125,14 @@ def _surrogate(
     dtype = pick_dtype(device)
     if given is not None or first is None:
         return load_surrogate("resnet50" if given is None else given, device, dtype)
-    model = load_surrogate(first.surrogate["name"], device, dtype)
-    if model.fingerprint != first.surrogate["fingerprint"]:
+    if isinstance(first, iterative.Iterative):
+        return first.model
+    try:
+        model = load_surrogate(first.surrogate["name"], device, dtype)
+    except InputError as error:
+        raise InputError(f"give a surrogate: that of {first.name} does not load: {error}") from None
+    if not is_surrogate(model, first.surrogate, first.size, device):
         raise InputError(f"{first.name} was trained against another {model.name}: give a surrogate")
+    if preprocessing_of(first.surrogate, first.size) not in (None, model.preprocessing):
+        raise InputError(f"{first.name} was trained with another preprocessing: give a surrogate")
     return model

@@ -35,7 +35,7 @@ class M3d(GeneratorMethod):
         super().__init__(generator, surrogate, target, recipe)
         if not isinstance(surrogate, FrozenClassifier):
             raise InputError("m3d trains copies of one surrogate, so it takes no ensemble")
-        self.normalise = surrogate.normalise
+        self.normalise, self.through = surrogate.normalise, surrogate.through
         first = frozen_copy(surrogate.source).to(next(generator.parameters()).device)
         self.trained["copies"] = self.copies = nn.ModuleList([first, copy.deepcopy(first)])
         for weight in self.copies[1].parameters():
@@ -53,7 +53,7 @@ class M3d(GeneratorMethod):
     def _logits(self, images: Tensor) -> list[Tensor]:
         normalised = self.normalise(images).contiguous(memory_format=self.layout)
         with autocast(images.device, self.surrogate.dtype):
-            return [model(normalised).float() for model in self.copies]
+            return [self.through(model, normalised).float() for model in self.copies]
 
     def losses(self, batch: tuple[Tensor, Tensor, Tensor], done: Done) -> Updates:
         """Means over the three views are tripled, which gives the sum of each view's mean."""

@@ -38,6 +38,15 @@ def cross_entropy(logits: Tensor, classes: int | Tensor) -> Tensor:
     return F.cross_entropy(logits.float(), per_row(logits, classes))
 
 
+def log_odds_against(logits: Tensor, classes: int | Tensor) -> Tensor:
+    """log((1 - p) / p) for each row's class.
+
+    Its gradient is the cross-entropy's over 1 - p: the same direction, but it cannot saturate.
+    """
+    logits, own = logits.float(), per_row(logits, classes)[:, None]
+    return logits.scatter(1, own, -torch.inf).logsumexp(1) - logits.gather(1, own)[:, 0]
+
+
 class GeneratorMethod(Method):
     """A `target` of None is untargeted: away from what the surrogate calls the clean image.
 

@@ -9,9 +9,10 @@ from advfast.models.classifier import ClassifierLike, FrozenClassifier
 from advfast.models.weights import load_weights
 from advfast.training import ranks
 from advfast.training.run import check_empty, new_run
-from advfast.transfer.attack import KIND, Attack
+from advfast.transfer.attack import IMPORTED, KIND, Attack
 from advfast.transfer.generator import Generator
 from advfast.transfer.recipes import make_recipe
+from advfast.transfer.surrogates import describe
 from advfast.transfer.targets import target_index
 
 METHODS = ("ttp", "m3d", "cda")
@@ -40,13 +41,13 @@ def import_checkpoint(
     load_weights(generator.network, Path(file), f"a published {method} generator")
     record = {
         "method": method,
-        "recipe_title": "imported",
+        "recipe_title": IMPORTED,
         "recipe": recipe.record(),
         "seed": 0,
         "target": target_index(target, model.classes),
         "classes": model.classes,
         "size": model.size,
-        "surrogate": {"name": model.name, "fingerprint": model.fingerprint},
+        "surrogate": describe(model),
         "data": None,
     }
     with new_run(out, KIND, record) as run:

@@ -1,10 +1,12 @@
 """What an evaluation found."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from statistics import fmean
 from typing import Any
 
 from scipy.stats import binomtest
+
+from advfast.models.preprocessing import Preprocessing
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,10 @@ class Rate:
         return vars(self) | {"value": self.value, "interval": self.interval}
 
 
+def _as_dict(preprocessing: Preprocessing | None) -> dict[str, Any] | None:
+    return asdict(preprocessing) if preprocessing else None
+
+
 @dataclass(frozen=True)
 class VictimResult:
     name: str
@@ -35,11 +41,13 @@ class VictimResult:
     accuracy: Rate | None  # under attack
     # A character an image: 1 for a success, 0 for a failure and - where it does not count.
     outcomes: str = field(repr=False)
+    preprocessing: Preprocessing | None = None  # None where a stored result does not say
 
     def as_dict(self) -> dict[str, Any]:
         rates = {name: getattr(self, name) for name in ("clean_accuracy", "asr", "accuracy")}
         described = {name: rate and rate.as_dict() for name, rate in rates.items()}
-        return {"name": self.name, "white_box": self.white_box} | described
+        own = {"name": self.name, "white_box": self.white_box}
+        return own | {"preprocessing": _as_dict(self.preprocessing)} | described
 
 
 @dataclass(frozen=True)
@@ -76,6 +84,8 @@ class Evaluation:
     quality: dict[str, float] | None
     seconds_per_image: float | None = field(compare=False)  # to make it; None for saved ones
     example: Example | None = field(compare=False, repr=False)
+    surrogate_preprocessing: Preprocessing | None = None
+    training_images: int = 0  # those of the scored images that the run was trained on
 
     @property
     def black_box_mean(self) -> float | None:
@@ -85,4 +95,5 @@ class Evaluation:
     def as_dict(self) -> dict[str, Any]:
         own = {name: value for name, value in vars(self).items() if name != "example"}
         victims = [victim.as_dict() for victim in self.victims]
+        own["surrogate_preprocessing"] = _as_dict(self.surrogate_preprocessing)
         return own | {"victims": victims, "black_box_mean": self.black_box_mean}

@@ -3,6 +3,7 @@
 import base64
 import io
 import time
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,26 +14,31 @@ from PIL import Image
 from torch import Tensor
 
 from advfast.data.cached_read import CachedRead
-from advfast.data.classes import class_name
 from advfast.data.folder import ImageFolder
 from advfast.data.images import read_image
 from advfast.data.labels import check_not_shifted
 from advfast.data.loader import check_batch_size, in_order, indexed_batches, load_batches
 from advfast.errors import InputError
-from advfast.models.classifier import FrozenClassifier
+from advfast.models.classifier import WITH_BACKGROUND, FrozenClassifier
 from advfast.models.ensemble import Classifiers, listed
+from advfast.models.outputs import check_finite
 from advfast.ops.quantise import budget_levels
+from advfast.ops.seeds import seed_all, seeded
 from advfast.storage import digest
 from advfast.training import ranks
 from advfast.training.hardware import pick_dtype
 from advfast.training.identity import folder_fingerprint
 from advfast.training.progress import progress as show
+from advfast.transfer import sanity
 from advfast.transfer.adversary import Adversary
 from advfast.transfer.defences import Defence, load_defences
 from advfast.transfer.generate import default_batch_size
 from advfast.transfer.iterative import Iterative
+from advfast.transfer.overlap import trained_on
 from advfast.transfer.quality import MEASURES, Quality
 from advfast.transfer.results import Evaluation, Example, Rate, VictimResult
+from advfast.transfer.surrogates import is_surrogate, preprocessing_of
+from advfast.transfer.targets import target_name
 
 # From a batch's indices and its clean pixels to the pixels to score.
 Source = Callable[[Sequence[int], Tensor], Tensor]
@@ -49,36 +55,48 @@ class _Pass:
     first: list[str] = field(default_factory=list)  # the first image, clean and as scored
 
 
+def load_victims(
+    victims: Classifiers, device: torch.device, precision: str
+) -> list[FrozenClassifier]:
+    dtype = pick_dtype(device, precision)
+    if not (models := [FrozenClassifier(victim, device, dtype) for victim in listed(victims)]):
+        raise InputError("give at least one victim")
+    return models
+
+
 class Scorer:
+    """`classes` are those of the attacks, in which labels and predictions are counted."""
+
     def __init__(
         self,
         folder: ImageFolder,
-        victims: Classifiers,
+        victims: Sequence[FrozenClassifier],
+        classes: int,
         device: torch.device,
         *,
         labels: str | Path | None = None,
         defences: str | Sequence[str] = (),
         quality: bool = False,
         skip_unreadable: bool = False,
-        precision: str = "fp32",
+        check_accuracy: bool = True,
+        seed: int = 0,
         batch_size: int | None = None,
         progress: bool = True,
     ) -> None:
         self.folder, self.device, self.progress = folder, device, progress
         self.batch_size = batch_size
-        check_batch_size(batch_size or 1)
-        self.skip_unreadable = skip_unreadable
-        self.defences, dtype = load_defences(defences, device), pick_dtype(device, precision)
-        self.precision = "fp32" if dtype is torch.float32 else "bf16"
-        self.models = [FrozenClassifier(victim, device, dtype) for victim in listed(victims)]
-        if not self.models:
-            raise InputError("give at least one victim")
+        check_batch_size(1 if batch_size is None else batch_size)
+        self.skip_unreadable, self.check_accuracy, self.seed = skip_unreadable, check_accuracy, seed
+        self.defences = load_defences(defences, device)
+        self.precision = "fp32" if victims[0].dtype is torch.float32 else "bf16"
+        self.models = [model.with_classes(classes) for model in victims]
         self.names = _distinct([model.name for model in self.models])
-        self.truth = folder.labels(self.models[0].classes, labels)
+        self.truth = _labels(folder, self.models[0].classes, labels)
         self.content = digest([folder_fingerprint(folder), self.truth])
         self.quality = Quality(device) if quality else None
         self._read = CachedRead(folder.read, len(folder))
         self._clean: dict[int, _Pass] = {}
+        self._trained_on: dict[str, set[int]] = {}
 
     def check(self, name: str, classes: int, target: int | None) -> None:
         """Refuse an attack that cannot be scored here."""
@@ -96,13 +114,15 @@ class Scorer:
         """A result for each defence. With `adapt`, an iterative attack is run for each."""
         self.check(attack.name, attack.classes, attack.target)
         size, levels = attack.size, budget_levels(eps)
-        base = self._clean_pass(size)
+        base = self.clean_pass(size)
         labels = torch.tensor(self.truth)[base.rows] if self.truth else None
         images = digest([self.content, base.rows])
         if adapt and isinstance(attack, Iterative):
             plans = [(attack.adapted(defence), [defence]) for defence in self.defences]
         else:
             plans = [(attack, self.defences)]  # type: ignore[list-item]
+        seen = len(self._training_images(attack).intersection(base.rows))
+        white_box = [is_surrogate(m, attack.surrogate, size, self.device) for m in self.models]
         results = []
         for variant, defences in plans:
             if attack.method == "clean" and saved is None:
@@ -114,28 +134,56 @@ class Scorer:
                 raise InputError(f"the images in {self.folder.root} changed during the evaluation")
             for defence, predictions in zip(defences, found.predictions, strict=True):
                 clean = base.predictions[self.defences.index(defence)]
-                victims = self._victims(attack, labels, clean, predictions)
+                victims = self._victims(attack, white_box, labels, clean, predictions)
                 plain = defence.name == "none"
                 example = self._example(found, victims, clean, predictions) if plain else None
                 results.append(
                     Evaluation(
                         attack.name, attack.method, attack.recipe, attack.surrogate["name"],
-                        attack.target, _target_name(attack), levels / 255, victims, attack.seed,
-                        attack.training_set, attack.length, str(self.folder.root), images,
-                        self.precision, defence.name, variant is not attack and not plain,
-                        found.quality, None if saved else found.seconds / len(base.rows), example,
+                        attack.target, target_name(attack.target, attack.classes), levels / 255,
+                        victims, attack.seed, attack.training_set, attack.length,
+                        str(self.folder.root), images, self.precision, defence.name,
+                        variant is not attack and not plain, found.quality,
+                        None if saved else found.seconds / len(base.rows), example,
+                        preprocessing_of(attack.surrogate, size), seen,
                     )
                 )  # fmt: skip
         return results
 
-    def _clean_pass(self, size: int) -> _Pass:
+    def clean_pass(self, size: int) -> _Pass:
+        """The victims' predictions on the clean images, once those have been found sound."""
         if size not in self._clean:
             found = self._run("clean images", size, None, self.defences)
-            for name, predictions in zip(self.names, found.predictions[0], strict=True):
-                if self.truth:
-                    check_not_shifted(predictions, [self.truth[row] for row in found.rows], name)
+            if self.truth:
+                with seeded(self.seed, self.device):
+                    self._check_fit(found, size, [self.truth[row] for row in found.rows])
             self._clean[size] = found
         return self._clean[size]
+
+    def _check_fit(self, found: _Pass, size: int, labels: list[int]) -> None:
+        def load(side: int, places: Sequence[int]) -> Tensor:
+            read = self._read if side == size else self.folder.read
+            (pixels,) = load_batches(read, [[found.rows[place] for place in places]], side)
+            return pixels.to(self.device) / 255
+
+        with Image.open(self.folder.read.path(found.rows[0])) as first:
+            sizes = {first.width} if first.width == first.height else set()
+        truth = torch.tensor(labels)
+        for name, model, predicted in zip(
+            self.names, self.models, found.predictions[0], strict=True
+        ):
+            check_not_shifted(predicted, labels, name)
+            if self.check_accuracy:
+                sanity.check_class_order(name, predicted.tolist(), labels)
+                sanity.check_preprocessing(name, model, predicted == truth, truth, load, sizes)
+                sanity.check_above_chance(name, predicted.tolist(), labels, model.classes)
+
+    def _training_images(self, attack: Adversary) -> set[int]:
+        if not attack.training_data:
+            return set()
+        if (key := digest([attack.training_data, attack.seed])) not in self._trained_on:
+            self._trained_on[key] = trained_on(self.folder, attack.training_data, attack.seed)
+        return self._trained_on[key]
 
     def _made(self, attack: Adversary, eps: float) -> Source:
         def make(batch: Sequence[int], clean: Tensor) -> Tensor:
@@ -187,13 +235,15 @@ class Scorer:
         batches = in_order(len(self.folder), count)
         batches = batches[ranks.part(len(batches))]
         loaded = indexed_batches(self._read, batches, size, skip=self.skip_unreadable)
-        with show(f"scoring {title}", self.progress) as update:
+        with show(f"scoring {title}", self.progress) as update, seeded(self.seed, self.device):
             for batch, clean in loaded:
                 clean, start = clean.to(self.device), time.perf_counter()
                 pixels = source(batch, clean).to(self.device) if source else clean
                 seconds += time.perf_counter() - start  # `quantise` has waited for the device
                 images = pixels / 255
-                predictions += self._predict(images, defences)
+                # What a snapshot gets wrong may show only once it has seen other images.
+                compare = not rows or batch[-1] == batches[-1][-1]
+                predictions += self._predict(images, defences, batch[0], compare)
                 if self.quality and source:
                     measures += self.quality(images, clean / 255).tolist()
                 first = first or [_png(clean[0]), _png(pixels[0])]
@@ -202,35 +252,48 @@ class Scorer:
         found = {"rows": rows, "predictions": predictions, "measures": measures}
         return found | {"seconds": seconds, "first": first}
 
-    def _predict(self, images: Tensor, defences: list[Defence]) -> list[list[list[int]]]:
+    def _predict(
+        self, images: Tensor, defences: list[Defence], start: int, compare: bool
+    ) -> list[list[list[int]]]:
         """(images, defences, victims), fetched from the device at once."""
-        found = []
-        for defended in (defence(images) for defence in defences):
-            logits = torch.stack([model(defended).float() for model in self.models])
-            found.append(logits.argmax(2).masked_fill(logits.isnan().any(2), -1))
-        classes = torch.stack(found).cpu()
-        for name, own in zip(self.names, classes.unbind(1), strict=True):
-            if (own < 0).any():  # argmax would have called that a class
-                raise FloatingPointError(f"{name} gave NaN logits")
+        # A random victim's draws follow from the batch, and are not those that an attack has seen.
+        seed, found = zlib.crc32(f"{self.seed} {start}".encode()), []
+        for defence in defences:
+            defended = defence(images)
+            for model in self.models:
+                seed_all(seed, self.device)
+                found.append(logits := model(defended).float())
+                if compare and defence is defences[0]:
+                    sanity.check_against_plain(model, defended, logits)
+        every = torch.stack(found).unflatten(0, (len(defences), -1))
+        classes = every.argmax(3).where(every.amax(3).isfinite(), -1).cpu()
+        if (classes < 0).any():  # argmax would have called that a class
+            for name, own in zip(self.names, every.unbind(1), strict=True):
+                check_finite(name, own.flatten(0, 1))
         return classes.movedim(2, 0).tolist()
 
     def _victims(
-        self, attack: Adversary, labels: Tensor | None, clean: Tensor, attacked: Tensor
+        self,
+        attack: Adversary,
+        white_box: list[bool],
+        labels: Tensor | None,
+        clean: Tensor,
+        attacked: Tensor,
     ) -> list[VictimResult]:
         counted = torch.ones(attacked.shape[1], dtype=torch.bool)
         if labels is not None and attack.target is not None:
             counted = labels != attack.target
         if not counted.any():
             raise InputError(f"every readable image is of the target class, {attack.target}")
-        results, own = [], attack.surrogate["fingerprint"].split(",")
-        for name, model, before, after in zip(
-            self.names, self.models, clean, attacked, strict=True
+        results = []
+        for name, model, own, before, after in zip(
+            self.names, self.models, white_box, clean, attacked, strict=True
         ):
             hits = after != labels if attack.target is None else after == attack.target
             was, now = (None if labels is None else _rate(row == labels) for row in (before, after))
             outcomes = "".join("01-"[code] for code in hits.int().where(counted, 2).tolist())
-            white_box = model.fingerprint in own
-            results.append(VictimResult(name, white_box, was, _rate(hits[counted]), now, outcomes))
+            asr = _rate(hits[counted])
+            results.append(VictimResult(name, own, was, asr, now, outcomes, model.preprocessing))
         return results
 
     def _example(
@@ -238,7 +301,7 @@ class Scorer:
     ) -> Example:
         judge = next((index for index, victim in enumerate(victims) if not victim.white_box), 0)
         classes = self.models[judge].classes
-        before, after = (class_name(int(row[judge, 0]), classes) for row in (clean, attacked))
+        before, after = (target_name(int(row[judge, 0]), classes) for row in (clean, attacked))
         return Example(found.first[0], found.first[1], victims[judge].name, before, after)
 
 
@@ -248,8 +311,14 @@ def _distinct(names: list[str]) -> list[str]:
     return [f"{name} ({n + 1})" if n else name for name, n in zip(names, repeats, strict=True)]
 
 
-def _target_name(attack: Adversary) -> str:
-    return "untargeted" if attack.target is None else class_name(attack.target, attack.classes)
+def _labels(folder: ImageFolder, classes: int, table: str | Path | None) -> list[int] | None:
+    try:
+        return folder.labels(classes, table)
+    except InputError:
+        if classes != WITH_BACKGROUND:
+            raise
+    named = folder.labels(classes - 1, table)  # ImageNet's wnids and names
+    return named and [label + 1 for label in named]
 
 
 def _rate(hits: Tensor) -> Rate:

@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from enum import Enum
 
-from advfast.data.classes import class_index
+from advfast.data.classes import class_index, class_name
 from advfast.errors import InputError
+from advfast.models.classifier import WITH_BACKGROUND
 
 MAX_TARGETS = 1000
 
@@ -13,9 +15,29 @@ Target = int | str | None
 Targets = Target | Iterable[int | str]
 
 
+class Unset(Enum):
+    """No target was given. None is one: it asks for an untargeted attack."""
+
+    UNSET = "unset"
+
+
+UNSET = Unset.UNSET
+
+
 def target_index(target: Target, classes: int) -> int | None:
     """None or "none" is untargeted."""
-    return None if str(target).strip().lower() == "none" else class_index(str(target), classes)
+    text = str(getattr(target, "tolist", lambda: target)()).strip()
+    if text.lower() == "none":
+        return None
+    if classes == WITH_BACKGROUND and text[:1].isalpha():
+        return class_index(text, classes - 1) + 1
+    return class_index(text, classes)
+
+
+def target_name(index: int | None, classes: int) -> str:
+    if index and classes == WITH_BACKGROUND:
+        return class_name(index - 1, classes - 1)
+    return "untargeted" if index is None else class_name(index, classes)
 
 
 def target_indices(targets: Targets, classes: int) -> list[int | None]:

@@ -3,23 +3,27 @@
 import zlib
 from collections.abc import Iterator
 from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from advfast.data.folder import ImageFolder
-from advfast.data.loader import shuffled
+from advfast.data.loader import attempt, shuffled, stacked
 from advfast.data.training import TrainingImages, pick_decoder
 from advfast.errors import InputError
-from advfast.models.ensemble import Classifiers, Surrogate, load_surrogate
+from advfast.models.ensemble import Classifiers, Surrogate, load_surrogate, members_of
+from advfast.ops.seeds import seeded
 from advfast.ops.uploads import upload
+from advfast.training import ranks
 from advfast.training.hardware import pick_device, pick_dtype
-from advfast.training.identity import folder_fingerprint, probe, probe_images
+from advfast.training.identity import folder_fingerprint
 from advfast.training.job import CHECKPOINT_SECONDS, Job, Plan, training_job
-from advfast.training.loop import Length, seeded
-from advfast.training.run import check_unused
+from advfast.training.loop import Length
+from advfast.training.run import check_unused, settings_so_far
 from advfast.transfer.attack import KIND, Attack
 from advfast.transfer.cbla import Cbla
 from advfast.transfer.cda import Cda
@@ -30,6 +34,7 @@ from advfast.transfer.m3d import M3d
 from advfast.transfer.method import GeneratorMethod
 from advfast.transfer.photos import start_from_photos, target_photos
 from advfast.transfer.recipes import DEFAULT_LENGTHS, make_recipe
+from advfast.transfer.surrogates import check_gradient, describe, logit_scale, probed
 from advfast.transfer.targets import Targets, target_indices
 from advfast.transfer.ttp import Ttp
 
@@ -38,8 +43,10 @@ METHODS: dict[str, type[GeneratorMethod]] = {
 }  # fmt: skip
 # Settings that only name something. A run may resume with others.
 _NAMES = ("recipe_title", "surrogate.name", "data.folder", "target_data.folder", "decoder")
+_CHECKED_IMAGES = 8
 
 
+@torch.inference_mode(False)
 def train(
     method: str,
     *,
@@ -80,7 +87,6 @@ def train(
 
     with seeded(seed, where):
         model = load_surrogate(surrogate, where, pick_dtype(where, precision, scaled=True))
-        described = _surrogate_record(model, where)
     targets = target_indices(target, model.classes)
     if len(targets) > 1 and not METHODS[method].conditional:
         raise InputError(f"{method} takes one target: train a run for each, or use cbla")
@@ -95,6 +101,14 @@ def train(
     if recipe == "fast":
         settings = fitted(settings, changes, length, len(folder), len(targets), accumulate, where)
     settings, title = resumed(out, settings, title, changes)
+    stored = settings_so_far(out)
+    described = describe(model) | probed(model, where)
+    if stored.get("surrogate", {}).get("fingerprint") == model.parameters_fingerprint:
+        described["fingerprint"] = model.parameters_fingerprint  # the probe covers the buffers
+    with seeded(seed, where):
+        scale = _checked_scale(model, folder, where)
+    scale = stored.get("logit_scale", 1.0) if stored else ranks.gather(scale)[0]
+    model = model.scaled(scale)
     plan = Plan(length, settings.batch_size, accumulate, checkpoint_every, snapshots, progress)
     record = {
         "method": method,
@@ -111,7 +125,7 @@ def train(
         "start_photos": [folder_fingerprint(each) for each in starts] if starts else None,
         "dtype": str(model.dtype).removeprefix("torch."),
         "decoder": decoder,
-    }
+    } | ({} if scale == 1 else {"logit_scale": scale})
     parts = [folder, examples] if examples else [folder]
     sources = [TrainingImages(p.read, len(p), model.size, where, decoder=decoder) for p in parts]
 
@@ -150,11 +164,16 @@ def train(
     return Attack(out, where)
 
 
-@torch.no_grad()
-def _surrogate_record(model: Surrogate, device: torch.device) -> dict[str, Any]:
-    logits = model(probe_images(model.size, device)).to(model.dtype)
-    normalisation = {"mean": model.mean, "std": model.std}
-    return {"name": model.name, "fingerprint": model.fingerprint} | normalisation | probe(logits)
+def _checked_scale(model: Surrogate, folder: ImageFolder, device: torch.device) -> float:
+    """Check the surrogate on a few images, since a step cannot, and give its `logit_scale`."""
+    places = range(0, len(folder), max(len(folder) // _CHECKED_IMAGES, 1))
+    read = (attempt(folder.read, model.size, place) for place in islice(places, _CHECKED_IMAGES))
+    if not (pictures := [picture for picture in read if isinstance(picture, np.ndarray)]):
+        return 1.0  # the loader names unreadable images
+    images = stacked(pictures, device) / 255
+    for member in members_of(model):
+        check_gradient(member, images)
+    return logit_scale(model, images)
 
 
 def _folder_record(folder: ImageFolder, labels: list[int] | None = None) -> dict[str, Any]:

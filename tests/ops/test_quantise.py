@@ -18,3 +18,10 @@ def test_refusals():
         quantise(torch.zeros(1), torch.zeros(1), 0.003)
     with pytest.raises(FloatingPointError):
         quantise(torch.tensor([torch.nan]), torch.zeros(1), 0.1)
+
+
+@pytest.mark.parametrize("levels", [1, 8])
+def test_the_budget_holds_between_grey_levels(levels):
+    clean, eps = torch.rand(10_000), levels / 255
+    change = quantise(clean + eps * torch.randn(10_000).sign(), clean, eps) - 255 * clean
+    assert levels - 0.01 < change.abs().max() < levels + 1e-3

@@ -13,9 +13,10 @@ import torch.distributed as dist
 from torch import nn
 
 from advfast.data.loader import shuffled
+from advfast.ops.seeds import seeded
 from advfast.training import loop
 from advfast.training.job import Plan, training_job
-from advfast.training.loop import Length, cosine_decay, seeded
+from advfast.training.loop import Length, cosine_decay
 from advfast.training.method import Method
 
 SAMPLES, BATCH = 20, 7

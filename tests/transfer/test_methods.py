@@ -192,6 +192,20 @@ def test_published_checkpoints_import_with_their_smoothing(tmp_path, method, pre
     torch.testing.assert_close(attack(clean, 64 / 255), expected, atol=0.51 / 255, rtol=0)
 
 
+@pytest.mark.parametrize("published", [True, False])
+def test_only_published_generators_drop_the_top_row(tmp_path, quick_train, published):
+    if published:
+        torch.save(ResNetGenerator().state_dict(), tmp_path / "netG.pth")
+        options = {"target": 1, "surrogate": colour_classifier(), "out": tmp_path / "run"}
+        attack = import_checkpoint("cda", tmp_path / "netG.pth", **options)
+    else:
+        attack = quick_train("cda")
+    clean = torch.rand(2, 3, 15, 15)  # like 299, one less than a multiple of 4
+    whole = (torch.nn.Sequential(*attack.generator.network)(clean).tanh() + 1) / 2
+    expected = F.pad(whole, (0, -1, -1, 0) if published else (0, -1, 0, -1))
+    torch.testing.assert_close(attack(clean, 1.0), expected, atol=0.51 / 255, rtol=0)
+
+
 def test_other_files_do_not_import(tmp_path):
     torch.save(torch.nn.Linear(1, 1), tmp_path / "pickled.pth")
     save_file({"weight": torch.zeros(1)}, tmp_path / "other.safetensors")

@@ -9,7 +9,7 @@ from torch import Tensor
 from advfast.data.pairs import Pairs
 from advfast.errors import InputError
 from advfast.ops import smooth_project
-from advfast.ops.checks import clamp
+from advfast.ops.checks import clamp, in_unit_range
 from advfast.ops.quantise import budget_levels, quantise
 from advfast.retrieval.crossmodal.inputs import vectors
 
@@ -27,9 +27,10 @@ class Box:
     def __str__(self) -> str:
         return f"{budget_levels(self.eps)}/255" if self.pixels else f"{self.eps:g}"
 
-    def check(self, x: Tensor) -> None:
-        if not ((x >= 0) & (x <= 1) if self.bounded else x.isfinite()).all():
-            raise InputError(f"queries must {'lie in [0, 1]' if self.bounded else 'be finite'}")
+    def checked(self, x: Tensor) -> Tensor:
+        if not x.isfinite().all():
+            raise InputError("queries must be finite")
+        return in_unit_range("queries", x) if self.bounded else x
 
     def apply(self, x: Tensor, wish: Tensor) -> Tensor:
         moved = x.add(wish, alpha=self.eps)
@@ -56,9 +57,10 @@ class Words:
     def __str__(self) -> str:
         return f"{self.count} word{'s' * (self.count > 1)}"
 
-    def check(self, x: Tensor) -> None:
+    def checked(self, x: Tensor) -> Tensor:
         if not ((x == 0) | (x == 1)).all():
             raise InputError("a bag of words must hold only 0 and 1")
+        return x
 
     def _flipped(self, x: Tensor, gain: Tensor, threshold: float) -> Tensor:
         """Flips the words that gain most. The gradient goes straight through to `gain`."""

@@ -17,8 +17,9 @@ from advfast.data.loader import check_batch_size, shuffled
 from advfast.data.pairs import Pairs, load_pairs
 from advfast.data.training import TrainingImages, pick_decoder
 from advfast.errors import InputError
-from advfast.models.classifier import Classifier, FrozenClassifier, load_timm
+from advfast.models.classifier import FrozenClassifier, load_timm
 from advfast.ops.precision import autocast
+from advfast.ops.seeds import seeded
 from advfast.ops.uploads import upload
 from advfast.retrieval.crossmodal import losses
 from advfast.retrieval.crossmodal.fingerprint import images_fingerprint
@@ -28,10 +29,10 @@ from advfast.training import ranks
 from advfast.training.hardware import pick_device, pick_dtype
 from advfast.training.identity import probe, probe_images
 from advfast.training.job import CHECKPOINT_SECONDS, Plan, training_job
-from advfast.training.loop import Length, WholeBatch, cosine_decay, seeded
+from advfast.training.loop import Length, WholeBatch, cosine_decay
 from advfast.training.method import Done, Method
 from advfast.training.progress import progress as show
-from advfast.training.run import check_unused, open_run
+from advfast.training.run import check_unused, open_run, settings_so_far
 
 KIND = "hashing"
 LOSSES: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
@@ -154,6 +155,7 @@ def _features(
     return pairs.train[np.concatenate(ranks.gather(used))], ranks.joined(torch.cat(parts))
 
 
+@torch.inference_mode(False)
 def train(
     method: str,
     *,
@@ -213,16 +215,20 @@ def train(
         module: Any = nn.Identity()
         images = None
         if pairs.read_image:
-            module = load_timm(backbone).module
+            source = load_timm(backbone)
+            module = source.module
             module.reset_classifier(0)
-            extract = FrozenClassifier(Classifier(module), where, dtype)
+            extract = FrozenClassifier(source, where, dtype, encoder=True)
             size = extract.size
             settings["backbone"] = module.pretrained_cfg["architecture"]
             settings["preprocessing"] = {"size": size, "mean": extract.mean, "std": extract.std}
             settings["dtype"] = str(dtype).removeprefix("torch.")
             with torch.no_grad():
                 outputs = extract(probe_images(size, where)).to(dtype)
-            settings["pretrained"] = {"fingerprint": extract.fingerprint} | probe(outputs)
+            # A run that hashed only the parameters resumes too: the probe covers the buffers.
+            stored = settings_so_far(out).get("pretrained", {}).get("fingerprint")
+            known = stored if stored == extract.parameters_fingerprint else extract.fingerprint
+            settings["pretrained"] = {"fingerprint": known} | probe(outputs)
             images = TrainingImages(
                 pairs.read_image, pairs.train, size, where, decoder=decoder, cache=fine_tune
             )

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from advfast.errors import InputError
 from advfast.retrieval.crossmodal.budgets import Budget, Words
 from advfast.retrieval.crossmodal.inputs import OTHER
 from advfast.retrieval.crossmodal.losses import likelihood, row_shares, share_a_label
@@ -16,6 +17,7 @@ from advfast.retrieval.crossmodal.target import Target
 PGD_STEP, ADAM_RATE = 0.25, 0.2
 # A few words flip only the bits that are nearly undecided, and a sharper tanh singles those out.
 WORD_SOFTNESS = 0.25
+DOUBT = 3  # the steps in which a query must get a gradient; without one it stays where it is
 KEEP = 0.1  # DACM-style's weight on the part of the code that it keeps
 
 Codes = Callable[[], Tensor]  # of the clean queries, which only DACM-style pays for
@@ -63,6 +65,8 @@ def dacm(target: Target, modality: str, clean: Codes, similar: Tensor) -> Object
 OBJECTIVES = {"cmla": cmla, "dacm": dacm, "pgd": pgd}
 
 
+@torch.inference_mode(False)
+@torch.no_grad()
 def iterate(
     method: str,
     target: Target,
@@ -73,6 +77,7 @@ def iterate(
     labels: Tensor,
 ) -> Iterator[Tensor]:
     """Yield each query's best result so far after each of the increasing iteration `counts`."""
+    x = x.clone() if x.is_inference() else x
     softness = WORD_SOFTNESS if isinstance(budget, Words) else 1.0
     similar = share_a_label(labels, target.train_labels)
     clean = partial(target.relaxed, modality, x, softness)
@@ -80,6 +85,7 @@ def iterate(
     wish = torch.zeros_like(x, requires_grad=True)
     adam = torch.optim.Adam([wish], ADAM_RATE, eps=1e-15, fused=True)
     best, lowest = x, x.new_full((len(x),), torch.inf)
+    moved = torch.zeros(len(x), dtype=torch.bool, device=x.device)
     for done in range(counts[-1] + 1):
         with torch.enable_grad():
             adversarial = budget.apply(x, wish)
@@ -89,10 +95,17 @@ def iterate(
         if done in counts:
             if not lowest.isfinite().all():
                 raise FloatingPointError(f"the loss of {method} is not finite")
+            if done and not moved.all():
+                raise InputError(
+                    f"the {modality} encoder has no gradient on {int((~moved).sum())} of a batch of"
+                    f" {len(x)} queries, so it would look robust: it may round or saturate"
+                )
             yield budget.as_saved(best, x)
         if done == counts[-1]:
             return
         (wish.grad,) = torch.autograd.grad(loss, wish, torch.ones_like(loss))
+        if done < DOUBT:
+            moved |= wish.grad.flatten(1).any(1)
         with torch.no_grad():
             # Words are ranked by their summed gradients: Adam or a clamp would tie them.
             if method == "pgd" or isinstance(budget, Words):

@@ -19,6 +19,7 @@ from advfast.data.training import TrainingImages
 from advfast.errors import InputError
 from advfast.ops import sample_views, sic_views
 from advfast.ops.precision import autocast
+from advfast.ops.seeds import seeded
 from advfast.retrieval.crossmodal import networks
 from advfast.retrieval.crossmodal.budgets import Box, Budget, Words
 from advfast.retrieval.crossmodal.decoys import Decoys
@@ -30,7 +31,7 @@ from advfast.training import ranks
 from advfast.training.hardware import pick_device, pick_dtype
 from advfast.training.identity import probe
 from advfast.training.job import Plan, training_job
-from advfast.training.loop import WholeBatch, cosine_decay, faded, seeded
+from advfast.training.loop import WholeBatch, cosine_decay, faded
 from advfast.training.method import Done, Method, Updates
 from advfast.training.run import open_run
 
@@ -270,10 +271,10 @@ class ReGeNet:
         budget = budget or self.budgets.get(modality)
         self.check_fits(modality, list(queries.shape[1:]), budget)
         assert budget
+        labels = torch.as_tensor(labels)
         if labels.shape != (len(queries), len(self.classes)):
             raise InputError(f"labels must be multi-hot, {(len(queries), len(self.classes))}")
-        x = queries.to(self.device, torch.float32)
-        budget.check(x)
+        x = budget.checked(queries.to(self.device, torch.float32))
         _, guide, slots = self.model.guidance(labels.to(self.device) > 0)
         with _autocast_images(x, self.dtype):
             scores, _ = self.model.generators[modality](x, guide, slots)
@@ -289,6 +290,7 @@ class ReGeNet:
             )
 
 
+@torch.inference_mode(False)
 def train_regenet(
     target: Target,
     budgets: dict[str, Budget],

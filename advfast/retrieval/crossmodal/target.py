@@ -18,6 +18,7 @@ from advfast.training.hardware import pick_device, pick_dtype
 from advfast.training.progress import progress as show
 
 NEIGHBOURS = 10
+_LEAST_SLOPE = 1e-7  # about where tanh's own rounds to 0
 
 Encoder = Callable[[Tensor], Tensor]
 
@@ -65,6 +66,7 @@ def encode(
 class Target:
     """Frozen encoders with the clean codes of a set of pairs. Each field is keyed by modality."""
 
+    @torch.inference_mode(False)
     def __init__(
         self,
         encoders: Encoders,
@@ -91,7 +93,7 @@ class Target:
             database, train = (outputs[rows.searchsorted(r)] for r in (pairs.database, pairs.train))
             self.index[m] = HammingIndex(database, labels=pairs.labels[pairs.database])
             self.train_codes[m] = torch.where(train > 0, 1.0, -1.0)
-            self._scale[m] = train.square().mean().sqrt().clamp(min=1e-12)
+            self._scale[m] = train.square().mean().sqrt().clamp(min=1e-18)
         self.train_labels = self.labels(pairs.train)
 
     def _frozen(self, encoders: Encoders, modality: str, dtype: torch.dtype) -> Encoder:
@@ -100,7 +102,7 @@ class Target:
         if vectors(self.pairs, modality) is not None:
             return frozen_copy(module).to(self.device)
         source = Classifier(module, encoders.size, encoders.mean, encoders.std, "the image encoder")
-        return FrozenClassifier(source, self.device, dtype)
+        return FrozenClassifier(source, self.device, dtype, encoder=True)
 
     @torch.enable_grad()
     def _check_outputs(self) -> None:
@@ -111,8 +113,15 @@ class Target:
                 output = self.exact[m](x.requires_grad_())
             except RuntimeError as error:
                 raise InputError(f"the {m} encoder fails on {tuple(x.shape)}: {error}") from error
+            if not isinstance(output, Tensor):
+                raise InputError(f"the {m} encoder gives a {type(output).__name__}, not a tensor")
+            if output.isinf().any():
+                raise InputError(f"the {m} encoder gives infinite values")
             # With no gradient every attack would fail, and the model would look robust.
-            if not output.requires_grad or not torch.autograd.grad(output, x, output)[0].any():
+            grad = None
+            if output.requires_grad:
+                (grad,) = torch.autograd.grad(output, x, output.sign(), allow_unused=True)
+            if grad is None or not grad.any():
                 raise InputError(f"the {m} encoder has no gradient: return the values before sign")
             again = self.exact[m](x[[0, 0]])
             if (again[0] - output[0]).norm() > 1e-2 * output[0].norm():
@@ -129,7 +138,9 @@ class Target:
 
     def relaxed(self, modality: str, x: Tensor, softness: float = 1.0) -> Tensor:
         """Differentiable codes in (-1, 1). Scaling keeps tanh from saturating for any encoder."""
-        return (self._fast[modality](x).float() / (softness * self._scale[modality])).tanh()
+        scaled = self._fast[modality](x).float() / (softness * self._scale[modality])
+        # It adds 0, and leaves a gradient to a query that lies far outside the training rows.
+        return scaled.tanh() + _LEAST_SLOPE * (scaled - scaled.detach())
 
     def nearest(self, modality: str, codes: Tensor, k: int) -> np.ndarray:
         """The rows of the pairs that queries of `modality` retrieve from the other one."""
