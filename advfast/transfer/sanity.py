@@ -108,7 +108,9 @@ def check_preprocessing(
                 kept = sum(hits(other, good))
                 if _clearly_better(gained, len(good) - kept, len(sample)) and gained + kept > most:
                     best, most = other, gained + kept
-    if best:
+    # A model that adds noise is better on any magnified input, which only drowns the noise.
+    images = load(model.size, bad[:_PIECE])
+    if best and not _errors(model(images), model(images)).max() > _ROUND_OFF:
         raise InputError(
             f"{name} gets {len(good)} of {len(sample)} clean images right with its preprocessing"
             f" ({model.preprocessing}), but {most} with another ({best}): state the right one with"

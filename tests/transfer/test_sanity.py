@@ -77,6 +77,12 @@ def test_a_better_preprocessing_is_named(tmp_path):
         clean(Classifier(cropping, 40), data)
 
 
+def test_a_noisy_victim_is_not_told_to_drown_its_noise(tmp_path):
+    victim = Classifier(Matcher(lambda x: x + 0.15 * torch.randn_like(x)), 12)
+    (result,) = clean(victim, write_patterns(tmp_path, each=12)).victims
+    assert 0.3 < result.clean_accuracy.value < 0.8
+
+
 def test_results_keep_and_show_the_preprocessing(tmp_path):
     victim = Classifier(Matcher(lambda x: x / 2 + 0.5), 12, 0.5, 0.5, "mine")
     result = clean(victim, write_patterns(tmp_path / "data"), surrogate=victim)
