@@ -1,14 +1,19 @@
 """Each kernel against its reference, on the user's own device."""
 
+import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from advfast.engine.frozen import Frozen, freeze
+from advfast.engine.fused import fused
 from advfast.ops import cosine_loss, sample_views, sic_views, smooth_project
+from advfast.ops.precision import ieee_fp32
 from advfast.retrieval import HammingIndex
+from advfast.training.hardware import pick_dtype
 from advfast.training.loop import seeded
 
 _CPU = torch.device("cpu")
@@ -79,6 +84,49 @@ def _cosine_loss(device: torch.device) -> float:
     return _op_error(op, [torch.randn(7, 1500), torch.randint(1500, (7,))], device)
 
 
+class _Layers(nn.Module):
+    """Every kind of layer that `freeze` fuses, with both of Winograd's tiles."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 16, 5, 2, 2), nn.BatchNorm2d(16), nn.ReLU())
+        self.branch = nn.Sequential(nn.ReflectionPad2d(1), nn.Conv2d(16, 16, 3))
+        self.average = nn.AvgPool2d(3, 1, 1)
+        self.down = nn.Sequential(nn.BatchNorm2d(32), nn.MaxPool2d(2), nn.Conv2d(32, 16, 3))
+        self.head = nn.Sequential(nn.ConvTranspose2d(16, 4, 3, 2), nn.Flatten(2), nn.Linear(289, 7))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.stem(x)
+        return self.head(self.down(torch.cat([x + self.branch(x), self.average(x)], 1)))
+
+
+def _network_error(training: bool, dtype: torch.dtype, device: torch.device) -> float:
+    """Of the output, the input's gradient and, in training, the weights'. In relative norm."""
+
+    def results(run: Callable[[Tensor], Tensor], network: nn.Module, x: Tensor) -> list[Tensor]:
+        y = run(x.requires_grad_())
+        weights = [weight for weight in network.parameters() if training]
+        first, *rest = torch.autograd.grad(y.square().sum(), [x, *weights])
+        return [y, first, *([torch.cat([grad.flatten() for grad in rest])] if rest else [])]
+
+    network, x = _Layers().train(training), torch.randn(3, 3, 40, 40)
+    exact = copy.deepcopy(network).double()
+    expected = results(exact, exact, x.double())
+    network.to(device)
+    run = partial(fused, network) if training else freeze(network, dtype=dtype)
+    with ieee_fp32():
+        actual = results(run, network, x.to(device))
+    if isinstance(run, Frozen) and not (whole := run.explain()[""]).accelerated:
+        raise RuntimeError(f"freeze fell back to torch, since {whole.detail}")
+    pairs = zip(actual, expected, strict=True)
+    return torch.stack([(a.cpu() - b).norm() / b.norm() for a, b in pairs]).max().item()
+
+
+def _narrow_network_error(device: torch.device) -> float:
+    """In the type that attacks take on this device."""
+    return _network_error(False, pick_dtype(device), device)
+
+
 def _hamming(device: torch.device) -> float:
     """Distances, search and average precision, against a sort."""
     queries, codes = (torch.randn(count, 40).sign() for count in (9, 2500))
@@ -100,5 +148,8 @@ _CHECKS: dict[str, tuple[Callable[[Any], float], float]] = {
     "sic_views": (partial(_sic_views, 45, torch.float32), 1e-4),
     "sic_views, channels-last bf16": (partial(_sic_views, 48, torch.bfloat16), 1e-2),
     "cosine_loss": (_cosine_loss, 1e-5),
+    "freeze's layers, fp32": (partial(_network_error, False, torch.float32), 5e-3),
+    "freeze's layers, automatic precision": (_narrow_network_error, 0.2),
+    "layers in training": (partial(_network_error, True, torch.float32), 5e-3),
     "Hamming search and MAP": (_hamming, 1e-6),
 }

@@ -5,23 +5,27 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from advfast.engine.effects import check_writes
+from advfast.engine.graph import Graph, Untraceable
+from advfast.engine.guards import Guards
 from advfast.engine.lower import lower
-from advfast.engine.program import Pool
-from advfast.engine.trace import hooked, trace
+from advfast.engine.program import Arena
+from advfast.engine.trace import trace
 from advfast.ops.dispatch import backend_for, untraced
 
-_GRAPHS: WeakKeyDictionary[nn.Module, tuple[list[int], nn.Module]] = WeakKeyDictionary()
+_GRAPHS: WeakKeyDictionary[nn.Module, tuple[Graph, Guards]] = WeakKeyDictionary()
 
 
 def fused(network: nn.Module, x: Tensor) -> Tensor:
-    """`network(x)`, with the same gradients and running statistics. It must be traceable."""
-    modules = list(network.modules())
-    learns = all(m.training and not hooked(m) for m in modules) and torch.is_grad_enabled()
+    """`network(x)`, with the same gradients and running statistics."""
+    learns = all(module.training for module in network.modules()) and torch.is_grad_enabled()
     if not (learns and backend_for(x) == "cpp" and untraced([x])):
         return network(x)
-    layers = list(map(id, modules))
-    if network not in _GRAPHS or _GRAPHS[network][0] != layers:
-        graph = trace(network)
-        lower(graph, Pool(), training=True)
-        _GRAPHS[network] = layers, graph
-    return _GRAPHS[network][1](x)
+    if network not in _GRAPHS or not _GRAPHS[network][1].hold():
+        try:
+            graph, guards = trace(network, (x,), {})
+            check_writes(graph)
+        except Untraceable:  # such as for a hook, which may be gone by the next step
+            return network(x)
+        _GRAPHS[network] = lower(graph, Arena(), training=True), guards
+    return _GRAPHS[network][0](x)

@@ -72,7 +72,9 @@ class _Weight:
             packed = empty(count, dtype=torch.float32)
             operands: dict[str, Operand] = {"weight": Floats("weight", self.offset), "out": packed}
             program = Program([Call("pack", operands, self.settings(winograd))], {}, plan.bits < 32)
-            program.run({"weight": self.data})
+            # A copy, since taking a tensor's address counts as writing to it.
+            data = torch.empty_strided(self.data.shape, self.data.stride(), device="cpu")
+            program.run({"weight": data.copy_(self.data)})
             plan.packed[key] = packed
         return plan.packed[key]
 
@@ -192,7 +194,7 @@ class Convolution(Layer):
         weight = _Weight(self, tensor, tuple(tensor.shape), tensor.stride())
         bias: Operand = _vector(self.module.bias)
         weight_grad = bias_grad = None
-        if plan.images:
+        if plan.training:
             data, weight_grad = plan.parameter(self.module, "weight")
             weight = replace(weight, data=data)
             if bias is not None:
@@ -244,9 +246,9 @@ class Norm(Layer):
         (x,), norm = sources, self.module
         require(norm.momentum is not None and norm.weight.dtype is torch.float32)
         require(norm.weight.is_cpu)
-        require(x.channels == norm.num_features and norm.training == bool(plan.images))
-        if plan.images:
-            require(plan.images * x.size[0] * x.size[1] > 1)
+        require(x.channels == norm.num_features and norm.training == plan.training)
+        if plan.training:
+            require(plan.batch_size * x.size[0] * x.size[1] > 1)
             return self._training(plan, x)
         assert norm.running_mean is not None
         assert norm.running_var is not None
@@ -318,8 +320,13 @@ class Pool(Layer):
         return _pool(plan, x, size, {name: getattr(self, name) for name in names})
 
 
+def cropped(x: Tensor, like: Tensor) -> Tensor:
+    """The top left of `x`: odd sizes come back from a stride-2 round trip a little larger."""
+    return x if x.shape[2:] == like.shape[2:] else x[:, :, : like.shape[2], : like.shape[3]]
+
+
 class Crop(Layer):
-    """The top left of the first source, at the size of the second."""
+    """`cropped`."""
 
     def emit(self, plan: Plan, *sources: Map) -> Emitted:
         x, like = sources

@@ -20,12 +20,30 @@ def require(condition: object) -> None:
 
 
 class Plan:
-    """`images` is the batch size if the weights are being trained, and None if they are frozen."""
+    """With `training`, weights are read at each run and get gradients. Only such a plan depends on
+    its `batch_size`; a frozen one runs on any number of images.
+
+    A gradient is copied as late as it can be. For each buffer, these hold:
+
+    1. Its gradient is in one of three states: none so far, borrowed, or in a buffer of its own.
+    2. A borrowed gradient is another map, which is finished and is only ever read through the loan.
+       A second term ends the loan: the call that adds it reads the loan and writes its own buffer.
+    3. Only a whole buffer borrows. A part of a concatenation first gives the whole its own.
+    4. A gradient may be overwritten only if it is neither lent nor the caller's tensor.
+    5. A ReLU's gate goes on the last calls that add to a gradient, which must cover just that map.
+    """
 
     def __init__(
-        self, dtype: torch.dtype, backward: bool, images: int | None, packed: dict[Hashable, Tensor]
+        self,
+        dtype: torch.dtype,
+        packed: dict[Hashable, Tensor],
+        *,
+        backward: bool,
+        training: bool,
+        batch_size: int,
     ) -> None:
-        self.bits, self.backward, self.images = 8 * dtype.itemsize, backward, images
+        self.bits, self.backward = 8 * dtype.itemsize, backward
+        self.training, self.batch_size = training, batch_size
         self.packed = packed  # frozen weights, which plans share
         self.calls: list[Call] = []
         self.parameters: list[tuple[nn.Module, str]] = []
@@ -45,7 +63,7 @@ class Plan:
 
     def floats(self, count: int) -> Map:
         """Room that does not grow with the batch, in training."""
-        return self.new((1, 1), -(-count // (self.images or 1)), 32)
+        return self.new((1, 1), -(-count // self.batch_size), 32)
 
     def parameter(self, module: nn.Module, name: str) -> tuple[Floats, Floats]:
         """A tensor that is read at each run, and its gradient."""
@@ -172,3 +190,7 @@ class Plan:
             if add:
                 self.send(add, grad)
             backward(grad)
+
+    def close(self) -> None:
+        """The tape points back at the plan, and that cycle would keep the weights alive."""
+        self._tape.clear()

@@ -174,7 +174,7 @@ def empty(*size: int, dtype: torch.dtype = torch.uint8, **options: Any) -> Tenso
     return tensor
 
 
-class Pool:
+class Arena:
     """Lends memory, and has it back when the last reference goes: fresh pages are slow.
 
     It never holds more blocks than were once out together.

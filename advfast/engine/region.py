@@ -1,16 +1,16 @@
 """A run of layers as one differentiable call into C++."""
 
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from advfast.engine.layers import Convolution, Crop, Layer
 from advfast.engine.plan import Plan, Unsupported
-from advfast.engine.program import SAVED, SCRATCH, Map, Pool, Program, buffers, empty, round_up
+from advfast.engine.program import SAVED, SCRATCH, Arena, Map, Program, buffers, empty, round_up
 from advfast.native import extension
 from advfast.ops.dispatch import backend_for, refuse_second_derivative, untraced
 
@@ -19,6 +19,13 @@ _PIECE_BYTES = 4 << 20
 _PLANS = 64  # input sizes that a region remembers
 
 Shape = tuple[int, ...]  # channels, height and width
+
+
+def has_layers(dtype: torch.dtype) -> bool:
+    """Whether the C++ layers compute in this type on this CPU."""
+    return dtype in (torch.float32, torch.bfloat16) and extension.has_layers(
+        dtype is torch.bfloat16
+    )
 
 
 @dataclass
@@ -36,10 +43,10 @@ class _Passes:
     """The forward and backward programs of a region, for one size of input."""
 
     def __init__(self, region: "Region", plan: Plan, shapes: Sequence[Shape], wanted: bool) -> None:
-        self.plan, self.pool, self.input_shapes = plan, region.pool, shapes
+        self.plan, self.arena, self.input_shapes = plan, region.arena, shapes
         self.dtype = torch.bfloat16 if plan.bits == 16 else torch.float32
         inputs = dict(zip(region.inputs, shapes, strict=True))
-        sides = {name: 1 if plan.images else region.patch(name) for name in inputs}
+        sides = {name: 1 if plan.training else region.patch(name) for name in inputs}
         maps = {
             name: self._read(("input", index), shape, sides[name])
             for index, (name, shape) in enumerate(inputs.items())
@@ -101,7 +108,9 @@ class _Passes:
             self.plan.emit("scale", source=x, out=out)
 
     def piece(self, images: int) -> int:
-        most = self.plan.images or max(_PIECE_BYTES * torch.get_num_threads() // self.largest, 1)
+        if self.plan.training:  # batch norm needs the whole batch
+            return images
+        most = max(_PIECE_BYTES * torch.get_num_threads() // self.largest, 1)
         return -(-images // -(-images // most))
 
     def dense(self, role: str, tensors: Sequence[Tensor]) -> dict[Any, Tensor]:
@@ -121,7 +130,7 @@ class _Passes:
 
     def run(self, program: Program, tensors: dict[Any, Tensor], images: int, piece: int) -> None:
         if program.scratch_bytes:
-            tensors = tensors | {SCRATCH: self.pool.take(piece * program.scratch_bytes)}
+            tensors = tensors | {SCRATCH: self.arena.take(piece * program.scratch_bytes)}
         program.run(tensors, images, piece)
 
 
@@ -133,7 +142,7 @@ class _Function(torch.autograd.Function):
         tensors = passes.dense("input", given[:count]) | outputs
         tensors |= {("parameter", index): x for index, x in enumerate(given[count:])}
         if passes.saved_bytes:
-            tensors[SAVED] = passes.pool.take(images * passes.saved_bytes)
+            tensors[SAVED] = passes.arena.take(images * passes.saved_bytes)
         ctx.passes, ctx.piece = passes, passes.piece(images)
         passes.run(passes.forward, tensors, images, ctx.piece)
         ctx.keys = [key for key in tensors if key in passes.backward.keys]
@@ -162,7 +171,7 @@ class _Function(torch.autograd.Function):
         )
 
 
-class Region(nn.Module):
+class Region:
     """`steps` in C++ where that applies, and else `reference`, which is the same in torch.
 
     It computes in autocast's type. Unless `training`, the weights must never change.
@@ -173,13 +182,13 @@ class Region(nn.Module):
         steps: Sequence[Step],
         inputs: Sequence[Hashable],
         outputs: Sequence[Hashable],
-        reference: nn.Module,
-        pool: Pool,
+        reference: Callable[..., tuple[Tensor, ...]],
+        arena: Arena,
         training: bool = False,
     ) -> None:
-        super().__init__()
         self.steps, self.inputs, self.outputs = steps, inputs, outputs
-        self.reference, self.pool, self.learns = reference, pool, training
+        self.reference, self.arena, self.training = reference, arena, training
+        self.refused = False  # whether the last call went to `reference`
         self._packed: dict[Hashable, dict[Hashable, Tensor]] = {}
         self._lock = threading.Lock()
         self._plans: dict[Hashable, _Passes | None] = {}
@@ -195,8 +204,7 @@ class Region(nn.Module):
         dtype = torch.get_autocast_dtype("cpu") if autocast else torch.float32
         if not (
             untraced(inputs)
-            and dtype in (torch.float32, torch.bfloat16)
-            and extension.has_layers(dtype is torch.bfloat16)
+            and has_layers(dtype)
             and all(
                 isinstance(x, Tensor)
                 and x.dtype in (torch.float32, dtype)
@@ -209,25 +217,30 @@ class Region(nn.Module):
         ):
             return None
         wanted = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-        backward = wanted or (self.learns and torch.is_grad_enabled())
+        backward = wanted or (self.training and torch.is_grad_enabled())
         shapes = tuple(tuple(x.shape[1:]) for x in inputs)
-        images = len(inputs[0]) if self.learns else None
+        batch_size = len(inputs[0]) if self.training else 1
         kind = (dtype, extension.level())
-        state = tuple(step.layer.state() for step in self.steps if self.learns and step.layer)
-        key = (kind, shapes, images, wanted, backward, state)
+        state = tuple(step.layer.state() for step in self.steps if self.training and step.layer)
+        key = (kind, shapes, batch_size, wanted, backward, state)
         with self._lock:
             if key not in self._plans:
                 if len(self._plans) == _PLANS:
                     del self._plans[next(iter(self._plans))]
-                plan = Plan(dtype, backward, images, self._packed.setdefault(kind, {}))
+                packed = self._packed.setdefault(kind, {})
+                plan = Plan(
+                    dtype, packed, backward=backward, training=self.training, batch_size=batch_size
+                )
                 try:
                     self._plans[key] = _Passes(self, plan, shapes, wanted)
                 except Unsupported:
                     self._plans[key] = None
+                plan.close()
             return self._plans[key]
 
-    def forward(self, *inputs: Any) -> tuple[Tensor, ...]:
+    def __call__(self, *inputs: Any) -> tuple[Tensor, ...]:
         passes = self._passes(inputs)
+        self.refused = passes is None
         if passes is None:
             return self.reference(*inputs)
         parameters = [getattr(module, name) for module, name in passes.plan.parameters]

@@ -1,169 +1,365 @@
-"""A module's graph, where a trace can be trusted, with its batch norms folded."""
+"""Run a module's Python in a sandbox, to get its graph and the proof that the graph equals it.
 
+The code gets symbols for tensors and stand-ins for every other object: `self`, its globals and
+its closures. A stand-in can be read, which adds a guard, and called, if it is known to be pure or
+is Python that can run in the sandbox too. All else is refused. So code that gets through has
+changed nothing, and has depended on nothing but its inputs and the guards.
+"""
+
+import builtins
+import dis
+import functools
+import itertools
 import operator
-import random
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partialmethod
-from typing import Any
+import sys
+import traceback
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import lru_cache, partial, partialmethod
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NoReturn
 
-import numpy as np
-import torch
-from timm.layers import BatchNormAct2d
-from torch import fx, nn
-from torch.nn.utils.fusion import fuse_conv_bn_eval
+from torch import Tensor, nn
 
-from advfast.ops.draws import host_random_state
+from advfast.engine.graph import Graph, Node, Untraceable
+from advfast.engine.guards import MISSING, Guards, items_of, same_items
+from advfast.engine.layers import cropped
+from advfast.engine.symbols import Recorder, Symbol, is_constant, is_instance, is_op
+from advfast.torch_internals import hook_tables, member_tables, traced_assert
+from advfast.trees import leaves, map_leaves
 
-_TRACING = threading.RLock()  # fx patches nn.Module itself while it traces
+_NUMERIC = (len, int, float, abs, min, max, round, pow, divmod)  # recorded, if given a symbol
+_PURE = (
+    *_NUMERIC, all, any, bool, dict, enumerate, filter, getattr, hasattr, iter, list, map, next,
+    range, reversed, set, slice, sorted, str, sum, tuple, zip, OrderedDict, functools.reduce,
+    itertools.chain, itertools.islice, operator.index, operator.add, operator.mul,
+)  # fmt: skip
+# What these answer whenever a graph runs, by their package and name.
+_ANSWERS = {
+    ("torch", "is_tracing"): False,
+    ("torch", "is_compiling"): False,
+    ("torch", "is_in_onnx_export"): False,
+    ("torchvision", "_log_api_usage_once"): None,
+}
+_REFUSED_BYTECODE = {
+    "STORE_GLOBAL": "sets a global",
+    "DELETE_GLOBAL": "deletes a global",
+    "IMPORT_NAME": "imports",
+    "LOAD_BUILD_CLASS": "defines a class",
+    "PUSH_EXC_INFO": "has a `with` or `try` block",
+    **dict.fromkeys(("MATCH_CLASS", "MATCH_MAPPING", "MATCH_SEQUENCE"), "has a `match` block"),
+}
 
 
-def hooked(module: nn.Module) -> bool:
-    forward = module._forward_hooks or module._forward_pre_hooks
-    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+def trace(module: nn.Module, args: Any, kwargs: Any) -> tuple[Graph, Guards]:
+    """The graph of `module(*args, **kwargs)`, with an input for each tensor among them.
 
+    Raises `Untraceable`. The module is left as it was either way.
+    """
+    sandbox, inputs = _Sandbox(), []
 
-def _modes() -> tuple[bool, ...]:
-    return torch.is_grad_enabled(), *map(torch.is_autocast_enabled, ("cpu", "cuda"))
+    def argument(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        inputs.append(Node())
+        return Symbol(sandbox.recorder, inputs[-1], True)
 
-
-def _random_states() -> list[bytes]:
-    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-    return [host_random_state(), *(state.numpy().tobytes() for state in gpus)]
-
-
-@contextmanager
-def draws_undone(device: torch.device) -> Iterator[None]:
-    """Give torch, NumPy and Python their random states back after the block."""
-    python, numpy = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            yield
+        args, kwargs = map_leaves(argument, (args, kwargs))
+        sandbox.keep_unchanged((args, kwargs))
+        sandbox.require_no_hooks(None)
+        result = sandbox.run_module(module, args, kwargs)
+        if not all(same_items(*pair) for pair in sandbox.containers):
+            raise Untraceable("it changes a list, set or dict that outlives the call")
+        graph = Graph(inputs, sandbox.recorder.nodes, sandbox.recorder.resolved(result))
+        return graph, sandbox.guards
+    except Exception as error:  # the module's own code may raise anything at a stand-in
+        reason = _explained(error)
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+        vars(sandbox).clear()  # stand-ins point back at it, and a cycle would hold the weights
+    raise Untraceable(reason)
 
 
-def in_place(target: Any, other: Any, name: str) -> Any:
-    """`target += other` and its kin, which fx would record as leaving `target` unchanged."""
-    return getattr(operator, name)(target, other)
+def _explained(error: Exception) -> str:
+    reason = str(error) if isinstance(error, Untraceable) else f"tracing it raised {error!r:.200}"
+    frames = traceback.walk_tb(error.__traceback__)
+    places = [(f.f_code, line) for f, line in frames if isinstance(f.f_globals, _Globals)]
+    return reason + "".join(f" ({code.co_qualname}, line {line})" for code, line in places[-1:])
 
 
-class _Proxy(fx.Proxy):
-    def _in_place(self, other: Any, name: str) -> fx.Proxy:
-        return self.tracer.create_proxy("call_function", in_place, (self, other, name), {})
+@lru_cache(maxsize=1024)
+def _bytecode_fault(code: CodeType, outer: frozenset[str]) -> str | None:
+    """What no stand-in would notice. `outer` names the variables of enclosing functions."""
+    for before, step in itertools.pairwise(dis.get_instructions(code)):
+        if step.opname in _REFUSED_BYTECODE:
+            return _REFUSED_BYTECODE[step.opname]
+        if step.opname in ("STORE_DEREF", "DELETE_DEREF") and step.argval in outer:
+            return "sets a nonlocal"
+        if step.opname == "IS_OP" and (before.opname, before.argval) != ("LOAD_CONST", None):
+            return "compares with `is`"
+    inner = (_bytecode_fault(x, outer) for x in code.co_consts if isinstance(x, CodeType))
+    return next(filter(None, inner), None)
 
-    __iadd__ = partialmethod(_in_place, name="iadd")
-    __isub__ = partialmethod(_in_place, name="isub")
-    __imul__ = partialmethod(_in_place, name="imul")
-    __itruediv__ = partialmethod(_in_place, name="itruediv")
+
+def _is_torch_op(function: Any) -> bool:
+    module = getattr(function, "__module__", None) or ""
+    if isinstance(function, BuiltinFunctionType):
+        return module.partition(".")[0] == "torch" and is_op(function.__name__)
+    return module in ("torch.nn.functional", "torch.functional") or function is traced_assert
 
 
-class _Tracer(fx.Tracer):
+def _is_torch_layer(module: nn.Module) -> bool:
+    containers = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+    return (
+        getattr(nn, type(module).__name__, None) is type(module)
+        and not isinstance(module, containers)
+        and (next(module.children(), None) is None or type(module) is nn.MultiheadAttention)
+        and "forward" not in vars(module)
+    )
+
+
+def _title(value: Any) -> str:
+    return getattr(value, "__qualname__", None) or type(value).__name__
+
+
+class _Sandbox:
     def __init__(self) -> None:
-        super().__init__()
-        self.thread, self.modes = threading.get_ident(), _modes()
+        self.recorder, self.guards = Recorder(), Guards()
+        self.containers: list[tuple[Any, list[Any]]] = []  # with the items that they must keep
+        self._admitted: dict[int, tuple[Any, Any]] = {}
 
-    def is_leaf_module(self, module: nn.Module, name: str) -> bool:
-        if hooked(module) or type(module) is BatchNormAct2d:
-            return True
-        return super().is_leaf_module(module, name)
+    def admit(self, value: Any) -> Any:
+        """What the code gets in place of `value`."""
+        if is_constant(value):
+            return value
+        if id(value) not in self._admitted:
+            self._admitted[id(value)] = value, self._stand_in(value)
+        return self._admitted[id(value)][1]
 
-    def proxy(self, node: fx.Node) -> fx.Proxy:
-        return _Proxy(node, self)
+    def _stand_in(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in (Tensor, nn.Parameter):
+            return Symbol(self.recorder, value, True)
+        if kind is tuple:
+            return tuple(map(self.admit, value))
+        if kind is slice:
+            return map_leaves(self.admit, value)
+        if kind in (dict, OrderedDict):
+            twin = kind((self.admit(key), self.admit(item)) for key, item in value.items())
+        elif kind in (list, set):
+            twin = kind(map(self.admit, value))
+        else:
+            return _StandIn(self, value)
+        self.guards.contents(value)
+        self.containers.append((twin, items_of(twin)))
+        return twin
 
-    def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
-        if _modes() != self.modes:
-            raise fx.proxy.TraceError("a graph cannot hold no_grad or autocast")
-        return super().create_node(*args, **kwargs)
+    def keep_unchanged(self, tree: Any) -> None:
+        if type(tree) in (tuple, list, dict):
+            self.containers.append((tree, items_of(tree)))
+            for item in items_of(tree):
+                self.keep_unchanged(item)
 
-    # Modules that other threads run meanwhile are none of this trace's business.
-    def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if threading.get_ident() != self.thread:
-            return forward(*args, **kwargs)
-        return super().call_module(m, forward, args, kwargs)
+    def require_no_hooks(self, module: nn.Module | None) -> None:
+        for table in hook_tables(module):
+            if table:
+                raise Untraceable(f"{_title(module) if module else 'every module'} has a hook")
+            self.guards.contents(table)
 
-    def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: Any) -> Any:
-        if threading.get_ident() != self.thread:
-            return attr_val
-        return super().getattr(attr, attr_val, parameter_proxy_cache)
+    def attribute(self, owner: Any, name: str) -> Any:
+        """`getattr`, by Python's rules, but running no code outside the sandbox."""
+        if name == "__class__":
+            return self.admit(type(owner))
+        if isinstance(owner, ModuleType):
+            getattr(owner, name)  # which may import it
+            return self.admit(self.guards.item(vars(owner), name))
+        classes = (owner if isinstance(owner, type) else type(owner)).__mro__
+        found = self.guards.inherited(classes, name)
+        if isinstance(owner, type) and found is not MISSING:
+            return self.bind(found, None, owner)
+        if isinstance(self.guards.inherited(classes, "__getattribute__"), FunctionType):
+            raise Untraceable(f"{_title(owner)} has its own __getattribute__")
+        if not hasattr(type(found), "__set__"):
+            own = self.guards.item(vars(owner), name) if hasattr(owner, "__dict__") else MISSING
+            if own is not MISSING:
+                return self.admit(own)
+        if found is not MISSING:
+            return self.bind(found, owner, type(owner))
+        fallback = self.guards.inherited(classes, "__getattr__")
+        if fallback is nn.Module.__getattr__:
+            for table in member_tables(owner):
+                if (member := self.guards.item(table, name)) is not MISSING:
+                    return self.admit(member)
+        elif fallback is not MISSING or hasattr(owner, name):
+            raise Untraceable(f"{_title(owner)} has its own __getattr__")
+        raise AttributeError(name)
+
+    def bind(self, found: Any, instance: Any, kind: type) -> Any:
+        """An attribute of the class `kind`, as `instance` has it."""
+        if isinstance(found, staticmethod):
+            return self.admit(found.__func__)
+        if isinstance(found, classmethod):
+            return MethodType(self.admit(found.__func__), self.admit(kind))
+        if instance is None or not hasattr(type(found), "__get__"):
+            return self.admit(found)
+        if isinstance(found, FunctionType):
+            return MethodType(self.admit(found), self.admit(instance))
+        if isinstance(found, property):
+            return self.call(found.fget, (self.admit(instance),), {})
+        raise Untraceable(f"it uses {_title(found)}")
+
+    def special(self, owner: Any, name: str) -> Any:
+        """A method such as `__len__`, or None."""
+        found = self.guards.inherited(type(owner).__mro__[:-1], name)
+        return None if found is MISSING else self.bind(found, owner, type(owner))
+
+    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if isinstance(function, nn.Module):
+            if type(function).__call__ is not nn.Module.__call__:
+                raise Untraceable(f"{_title(function)} has its own __call__")
+            return self.run_module(function, args, kwargs)
+        if isinstance(function, MethodType):
+            return self.call(function.__func__, (self.admit(function.__self__), *args), kwargs)
+        if type(function) is partial:
+            kwargs = self.admit(function.keywords) | kwargs
+            return self.call(function.func, (*self.admit(function.args), *args), kwargs)
+        if not isinstance(function, FunctionType | BuiltinFunctionType | type):
+            if method := self.special(function, "__call__"):
+                return method(*args, **kwargs)
+        elif (
+            key := ((function.__module__ or "").partition(".")[0], function.__name__)
+        ) in _ANSWERS:
+            return _ANSWERS[key]
+        elif _is_torch_op(function) or function is cropped:
+            return self.recorder.record(function, *args, **kwargs)
+        elif isinstance(function, FunctionType):
+            return self._sandboxed(function)(*args, **kwargs)
+        else:
+            return self._call_builtin(function, args, kwargs)
+        raise Untraceable(f"it calls {_title(function)}")
+
+    def _call_builtin(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        symbolic = any(type(arg) is Symbol for arg in args)
+        if function is isinstance:
+            value, classes = map_leaves(_real, args[0]), map_leaves(_real, args[1])
+            return is_instance(value, classes) if symbolic else isinstance(value, classes)
+        if function is callable and not symbolic:
+            return callable(_real(args[0]))
+        if function in (nn.Sequential, nn.ModuleList):  # a slice of one
+            given = (dict(x) if isinstance(x, dict) else x for x in args)
+            members = [map_leaves(_real, x) for x in given]
+            return self.admit(
+                function(*(OrderedDict(x) if type(x) is dict else x for x in members))
+            )
+        numeric = function in _NUMERIC or function.__module__ == "math"
+        if numeric and symbolic:
+            return self.recorder.record(function, *args, **kwargs)
+        if (numeric or function in _PURE) and not (symbolic and function in (getattr, hasattr)):
+            return function(*args, **kwargs)
+        raise Untraceable(f"it calls {_title(function)}")
+
+    def run_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.require_no_hooks(module)
+        if not _is_torch_layer(module):
+            return self.attribute(module, "forward")(*args, **kwargs)
+        self.guards.inherited([type(module)], "forward")
+        self.guards.item(vars(module), "forward")
+        for name, value in vars(module).items():
+            if all(map(is_constant, leaves(value))) and not name.startswith("_"):
+                self.guards.item(vars(module), name)
+        for table in member_tables(module):
+            for name in table:
+                self.guards.item(table, name)
+        return self.recorder.record(module, *args, **kwargs)
+
+    def _sandboxed(self, function: FunctionType) -> Callable[..., Any]:
+        code = function.__code__
+        if fault := _bytecode_fault(code, frozenset(code.co_freevars)):
+            raise Untraceable(f"{code.co_qualname} {fault}")
+        cells = tuple(CellType(self.admit(self.guards.cell(x))) for x in function.__closure__ or ())
+        names = _Globals(self, function.__globals__)
+        twin = FunctionType(code, names, None, self.admit(function.__defaults__), cells)
+        twin.__kwdefaults__ = self.admit(function.__kwdefaults__)
+        return twin
+
+    def super(self, *given: Any) -> Any:
+        """The builtin would look past the stand-ins."""
+        if not given:
+            frame = sys._getframe(1)
+            given = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
+        return _Super(self, *map(_real, given))
 
 
-class _OneArgument(nn.Module):
-    """Keeps optional arguments at their defaults, where fx would make them inputs."""
+class _Globals(dict[str, Any]):
+    def __init__(self, sandbox: _Sandbox, real: dict[str, Any]) -> None:
+        super().__init__(__builtins__={})  # so that a lookup past `__getitem__` finds nothing
+        self.sandbox, self.real = sandbox, real
 
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.module = module
-
-    def forward(self, x: Any) -> Any:
-        return self.module(x)
-
-
-def trace(module: nn.Module) -> fx.GraphModule:
-    """The graph of `module.forward(x)`, which shares its layers. Raises anything if it has none."""
-    # A twin without hooks, and a `forward` of its own, so that the graph can stand in for that.
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module) | {name: {} for name in vars(module) if name.endswith("_hooks")})
-    root = _OneArgument(twin)
-    with _TRACING, torch.enable_grad():
-        before = _random_states()
-        graph = _Tracer().trace(root)
-        if _random_states() != before:
-            raise fx.proxy.TraceError("a graph would repeat one random draw for ever")
-        return fx.GraphModule(root, graph)
+    def __getitem__(self, name: str) -> Any:
+        value = self.sandbox.guards.item(self.real, name)
+        value = vars(builtins)[name] if value is MISSING else value
+        return self.sandbox.super if value is super else self.sandbox.admit(value)
 
 
-def called(traced: fx.GraphModule, node: Any) -> Any:
-    """The module that `node` calls on one value, unless it has hooks or a changed `forward`."""
-    if not isinstance(node, fx.Node) or node.op != "call_module":
-        return None
-    module = traced.get_submodule(str(node.target))
-    plain = len(node.args) == len(node.all_input_nodes) == 1 and not node.kwargs
-    return module if plain and not hooked(module) and "forward" not in vars(module) else None
+def _state(stand_in: Any) -> Any:
+    return object.__getattribute__(stand_in, "state")
 
 
-def call_instead(traced: fx.GraphModule, node: fx.Node, module: nn.Module) -> None:
-    """Under a new name, since the old module may have other callers."""
-    node.target = f"{node.name}_{len(traced._modules)}"
-    traced.add_module(node.target, module)
+def _real(value: Any) -> Any:
+    return _state(value)[1] if type(value) is _StandIn else value
 
 
-def fold(traced: fx.GraphModule) -> None:
-    """Simplify a graph in evaluation mode. The modules that it shares are left as they are."""
-    graph = traced.graph
-    for node in list(graph.nodes):
-        module = called(traced, node)
-        if type(module) is BatchNormAct2d and not any(map(hooked, module.children())):
-            for part in (module.act, module.drop):
-                with graph.inserting_after(node):
-                    after = graph.create_node("call_module", node.target, (node,))
-                node.replace_all_uses_with(after, lambda user, after=after: user is not after)
-                call_instead(traced, after, part)
-            norm = object.__new__(nn.BatchNorm2d)
-            vars(norm).update(vars(module) | {"_modules": {}})
-            call_instead(traced, node, norm)
-        elif node.op == "call_method" and node.target == "view":
-            node.target = "reshape"  # which channels-last strides allow
+class _Super:
+    def __init__(self, sandbox: _Sandbox, kind: type, instance: Any) -> None:
+        self.state = sandbox, kind, instance
 
-    for node in list(graph.nodes):
-        module = called(traced, node)
-        if module is None or module.training:
-            continue
-        source: Any = node.args[0]
-        conv = called(traced, source)
-        if (
-            type(module) is nn.BatchNorm2d
-            and module.running_mean is not None
-            and type(conv) in (nn.Conv2d, nn.ConvTranspose2d)
-            and (type(conv) is nn.Conv2d or conv.groups == 1)
-            and len(source.users) == 1
-        ):
-            fused = fuse_conv_bn_eval(conv, module, transpose=type(conv) is nn.ConvTranspose2d)
-            call_instead(traced, source, fused.requires_grad_(False))
-        elif type(module) not in (nn.Identity, nn.Dropout, nn.Dropout2d):
-            continue
-        node.replace_all_uses_with(source)
-        graph.erase_node(node)
-    traced.recompile()
+    def __getattribute__(self, name: str) -> Any:
+        sandbox, kind, instance = _state(self)
+        classes = type(instance).__mro__
+        found = sandbox.guards.inherited(classes[classes.index(kind) + 1 :], name)
+        if found is MISSING:
+            raise AttributeError(name)
+        return sandbox.bind(found, instance, type(instance))
+
+
+class _StandIn:
+    """For any object but a tensor, a constant or a builtin container."""
+
+    def __init__(self, sandbox: _Sandbox, real: Any) -> None:
+        object.__setattr__(self, "state", (sandbox, real))
+
+    def __getattribute__(self, name: str) -> Any:
+        sandbox, real = _state(self)
+        return sandbox.attribute(real, name)
+
+    def __setattr__(self, name: str, value: Any = None) -> NoReturn:
+        raise Untraceable(f"it sets {_title(_real(self))}.{name}")
+
+    __delattr__ = __setattr__
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        sandbox, real = _state(self)
+        return sandbox.call(real, args, kwargs)
+
+    def _special(self, name: str, default: Callable[..., Any] | None, *args: Any) -> Any:
+        sandbox, real = _state(self)
+        if method := sandbox.special(real, name):
+            return method(*args)
+        if default is None:
+            raise Untraceable(f"it uses {name} of {_title(real)}")
+        return default(self, *args)
+
+    def _nonempty(self) -> bool:
+        sandbox, real = _state(self)
+        length = sandbox.special(real, "__len__")
+        return length is None or length() > 0
+
+    __bool__ = partialmethod(_special, "__bool__", _nonempty)
+    __eq__ = partialmethod(_special, "__eq__", object.__eq__)  # type: ignore[assignment]
+    __hash__ = partialmethod(_special, "__hash__", id)  # type: ignore[assignment]
+    __repr__ = partialmethod(_special, "__repr__", None)  # type: ignore[assignment]
+    __str__ = partialmethod(_special, "__str__", None)  # type: ignore[assignment]
+    __len__ = partialmethod(_special, "__len__", None)
+    __iter__ = partialmethod(_special, "__iter__", None)
+    __getitem__ = partialmethod(_special, "__getitem__", None)
+    __contains__ = partialmethod(_special, "__contains__", None)

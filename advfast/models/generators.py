@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from advfast.engine.lower import cropped
+from advfast.engine.layers import cropped
 
 
 def _norm_relu(channels: int) -> list[nn.Module]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from advfast.errors import InputError
 from advfast.native import extension
+from advfast.torch_internals import ops_are_watched
 from advfast.triton_probe import TRITON_INSTALLED, why_no_triton
 
 BACKENDS = ("reference", "cpp", "triton")
@@ -47,12 +48,12 @@ def use_backend(name: str) -> Iterator[None]:
 
 def untraced(args: Sequence[Any]) -> bool:
     """Whether nothing watches this call, so that it may skip the dispatcher's cost."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+    if torch.compiler.is_compiling() or ops_are_watched():
         return False
     for arg in args:
         if type(arg) not in (Tensor, torch.nn.Parameter) and isinstance(arg, Tensor):
             return False
-    return not (torch._C._is_tracing() or torch._C._are_functorch_transforms_active())
+    return True
 
 
 def refuse_second_derivative(name: str) -> None:

@@ -11,8 +11,8 @@ from torch import fx, nn
 
 from advfast import freeze
 from advfast.engine.fused import fused
-from advfast.engine.lower import cropped
-from advfast.engine.program import Pool
+from advfast.engine.layers import cropped
+from advfast.engine.program import Arena
 from advfast.engine.region import Region
 from advfast.native import extension
 from advfast.ops.precision import autocast
@@ -131,7 +131,7 @@ def test_frozen_graphs(seed, dtype):
     network, x = random_network(seed)
     frozen = freeze(network.eval(), dtype=dtype)
     actual = results(frozen, x.float())
-    assert "_Function" in actual[-2].grad_fn.name()
+    assert frozen.explain()[""].detail.endswith("in torch: nothing")
     plain = results(under(dtype, network), x.float())
     assert_as_exact(actual, plain, results(network.double(), x), dtype)
     with torch.no_grad():
@@ -211,7 +211,7 @@ def test_a_weight_changed_before_the_backward_pass_raises(dtype):
 
 
 def test_the_pool_lends_a_block_to_one_holder_at_a_time():
-    pool = Pool()
+    pool = Arena()
     first = pool.take(1000)
     address, view = first.data_ptr(), first[10:]
     del first

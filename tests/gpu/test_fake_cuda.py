@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 
 from advfast.data.pairs import Pairs
-from advfast.engine.frozen import Frozen
 from advfast.ops.draws import host_random_state
 from advfast.training import audit
 from advfast.training.audit import Audit
@@ -65,8 +64,6 @@ def on_fake_cuda(monkeypatch):
         with monkeypatch.context() as patch:
             for kind in (Tensor, nn.Parameter):
                 patch.setattr(kind, "__deepcopy__", fake)
-            patch.setattr(Frozen, "__getstate__", lambda self: vars(self) | {"_lock": None})
-            patch.setattr(Frozen, "_forget", lambda self: None)
             patch.setattr(Pairs, "__deepcopy__", lambda self, memo: self, raising=False)
             method = copy.deepcopy(method)
         monkeypatch.setattr(Tensor, "backward", backward)

@@ -1,0 +1,112 @@
+"""One module's graph for one kind of call, from the trace to the checked result."""
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from advfast.engine.effects import check_frozen, check_writes
+from advfast.engine.fold import cast, fold, with_layers
+from advfast.engine.graph import Graph, Untraceable
+from advfast.engine.lower import Linear, lower
+from advfast.engine.program import Arena
+from advfast.engine.region import Region, has_layers
+from advfast.engine.trace import trace
+from advfast.engine.verify import verify
+from advfast.trees import leaves, map_leaves
+
+_WORTHWHILE = (nn.Conv2d, nn.ConvTranspose2d, nn.Linear)
+
+
+class Compiled:
+    """Raises `Untraceable`. It may run only once it is `verified`, and while its `guards` hold."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        call: tuple[Any, Any],
+        device: torch.device,
+        dtype: torch.dtype,
+        arena: Arena,
+    ) -> None:
+        traced, self.guards = trace(module, *call)
+        check_writes(traced)
+        check_frozen(traced)
+        weights, layered = _weights(traced), with_layers(traced)
+        if not any(type(node.layer) in _WORTHWHILE for node in layered.nodes):
+            raise Untraceable("it has no convolution or linear layer to speed up")
+        if any(x.is_floating_point() and x.dtype is not torch.float32 for x in weights):
+            raise Untraceable("its weights are not fp32")
+        self._folded, self._dtype = fold(layered), dtype
+        lowers = device.type == "cpu" and has_layers(dtype)
+        self.graph = cast(lower(self._folded, arena) if lowers else self._folded, dtype)
+        for copied in weights - _weights(self.graph):
+            self.guards.weight(copied)
+        self.verified: set[bool] = set()  # with a gradient, and without
+        self._orders: list[tuple[int, ...] | None] = []
+
+    def verify(self, module: Callable[..., Any], inputs: Sequence[Tensor], gradient: bool) -> None:
+        # Always in fp32: the round-off of bf16 would hide a wrong gradient.
+        graph = self.graph if self._dtype is torch.float32 else cast(self._folded, torch.float32)
+        self._orders = list(map(_order, verify(module, graph, inputs, gradient)))
+        self.verified |= {False, gradient}
+
+    def __call__(self, *inputs: Tensor) -> Any:
+        """Outputs and gradients are laid out as the module's would be, so that `.view` works."""
+        output = self.graph(*map(_with_plain_gradient, inputs))
+        if any(map(is_channels_last, inputs)):
+            return output
+        orders = iter(self._orders)
+        return map_leaves(lambda y: _in_order(y, next(orders)), output)
+
+    def describe(self) -> str:
+        fused, in_torch = 0, Counter[str]()
+        for node in self.graph.nodes:
+            region = node.target.region if type(node.target) is Linear else node.target
+            if isinstance(region, Region) and region.refused:
+                in_torch["layers whose shapes C++ does not take"] += len(region.steps)
+            elif isinstance(region, Region):
+                fused += len(region.steps)
+            elif node.target not in (operator.getitem, getattr):
+                in_torch[node.name] += 1
+        rest = ", ".join(f"{name} ({count})" for name, count in in_torch.most_common())
+        return f"{fused} fused layers in C++; in torch: {rest or 'nothing'}"
+
+
+def _weights(graph: Graph) -> Counter[Tensor]:
+    """The module's tensors that the graph's own nodes read, and how often."""
+    found: list[Any] = []
+    for node in graph.nodes:
+        found += leaves((node.args, node.kwargs))
+        if isinstance(layer := node.target, nn.Module):
+            found += [*layer.parameters(), *layer.buffers(), *vars(layer).values()]
+    return Counter(x for x in found if isinstance(x, Tensor))
+
+
+def is_channels_last(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.dim() == 4 and x.stride(1) == 1 and not x.is_contiguous()
+
+
+def _with_plain_gradient(x: Tensor) -> Tensor:
+    if x.requires_grad and x.dim() == 4 and x.is_contiguous() and torch.is_grad_enabled():
+        x = x.view_as(x)
+        x.register_hook(lambda grad: grad if grad is None else grad.contiguous())
+    return x
+
+
+def _order(y: Any) -> tuple[int, ...] | None:
+    """Its dimensions, outermost first."""
+    if not isinstance(y, Tensor):
+        return None
+    return tuple(range(y.dim())) if y.is_contiguous() else y.dim_order()
+
+
+def _in_order(y: Any, order: tuple[int, ...] | None) -> Any:
+    if order is None or y.dim() != len(order) or (moved := y.permute(order)).is_contiguous():
+        return y
+    if sorted(order, key=lambda axis: -y.stride(axis)) == list(order):  # such as a slice
+        return y
+    return moved.contiguous().permute([order.index(axis) for axis in range(len(order))])

@@ -1,0 +1,91 @@
+"""What a graph took for granted, to be checked again at every call."""
+
+import operator
+from collections.abc import Callable, Hashable, Iterable
+from functools import cached_property, partial
+from itertools import repeat
+from types import CellType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import Tensor
+
+from advfast.engine.graph import Untraceable
+from advfast.torch_internals import is_write_protected, write_protect
+
+MISSING: Any = object()
+
+# A new token stands for each new content of a storage. The mark alone would not do: one graph
+# could put it back before another had seen it gone.
+_CONTENTS: WeakKeyDictionary[Any, object] = WeakKeyDictionary()
+
+
+class Guards:
+    """A large model has thousands, so the common kinds are checked without a Python loop."""
+
+    def __init__(self) -> None:
+        self._items: dict[Hashable, tuple[dict[Any, Any], Any, Any]] = {}
+        self._empty: dict[int, Any] = {}
+        self._tests: dict[Hashable, Callable[[], bool]] = {}
+        self._weights: list[tuple[Tensor, object]] = []
+
+    def item(self, table: dict[Any, Any], key: Any) -> Any:
+        """`table[key]` or MISSING, which must stay the same object."""
+        value = dict.get(table, key, MISSING)
+        self._items[id(table), key] = table, key, value
+        return value
+
+    def inherited(self, classes: Iterable[type], name: str) -> Any:
+        """The attribute of the first of `classes` that has it, or MISSING."""
+        for kind in classes:
+            if (value := vars(kind).get(name, MISSING)) is not MISSING:
+                self._tests[kind, name] = lambda: vars(kind).get(name) is value  # noqa: B023
+                return value
+        return MISSING
+
+    def cell(self, cell: CellType) -> Any:
+        value = cell.cell_contents
+        self._tests[id(cell)] = lambda: cell.cell_contents is value
+        return value
+
+    def contents(self, container: Any) -> None:
+        """A list, set or dict must keep its items and their order."""
+        if container:
+            self._tests[id(container)] = partial(same_items, container, items_of(container))
+        else:
+            self._empty[id(container)] = container
+
+    def weight(self, tensor: Tensor) -> None:
+        """The graph holds a copy of `tensor`, so nothing may write to it."""
+        storage = tensor.untyped_storage()
+        if not is_write_protected(tensor) or storage not in _CONTENTS:
+            if not write_protect(tensor):
+                raise Untraceable("a change of its weights could not be noticed in their memory")
+            _CONTENTS[storage] = object()
+        self._weights.append((tensor, _CONTENTS[storage]))
+
+    @cached_property
+    def _columns(self) -> tuple[Any, ...]:
+        return tuple(zip(*self._items.values(), strict=True))
+
+    def hold(self) -> bool:
+        """Call it only once all guards are added."""
+        tables, keys, values = self._columns
+        return (
+            all(map(operator.is_, map(dict.get, tables, keys, repeat(MISSING)), values))
+            and not any(self._empty.values())
+            and all(map(operator.call, self._tests.values()))
+            and all(
+                is_write_protected(tensor) and _CONTENTS.get(tensor.untyped_storage()) is content
+                for tensor, content in self._weights
+            )
+        )
+
+
+def items_of(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else [*container]
+
+
+def same_items(container: Any, before: list[Any]) -> bool:
+    now = items_of(container)
+    return len(now) == len(before) and all(map(operator.is_, now, before))

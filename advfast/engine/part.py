@@ -1,0 +1,162 @@
+"""At each call of a module, choose between a graph and the module's own code."""
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from contextvars import ContextVar
+from functools import partial
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from advfast.engine.compiled import Compiled, is_channels_last
+from advfast.engine.graph import Untraceable
+from advfast.engine.guards import same_items
+from advfast.engine.program import Arena
+from advfast.engine.region import has_layers
+from advfast.engine.symbols import is_constant
+from advfast.engine.trace import trace
+from advfast.ops.dispatch import untraced
+from advfast.torch_internals import call_plainly, hook_tables, intercept_calls
+from advfast.trees import leaves, map_leaves
+
+_SIGNATURES = 8  # kinds of call that one module gets graphs for
+_PATIENCE = 3  # calls in a row that find their graph outdated, before own code is the faster way
+
+_verifying = ContextVar("verifying", default=False)
+
+
+class Decision(NamedTuple):
+    accelerated: bool
+    detail: str  # what runs where, or why the module keeps its own code
+
+
+class Part:
+    """Takes the calls of `module` for as long as it lives. The module does not keep it alive."""
+
+    def __init__(self, name: str, module: nn.Module, arena: Arena) -> None:
+        self.name, self.module, self._arena = name, module, arena
+        self._lock = threading.Lock()
+        self._choices: dict[Hashable, Compiled | str] = {}  # or why there is no graph
+        self._outdated = 0
+        self._children: list[nn.Module] = []
+        self._stretches: list[nn.Module | Part] = []
+        self.whole = False  # whether the last call ran as one graph
+        intercept_calls(module, partial(_call, weakref.ref(self), weakref.ref(module)))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        inputs = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        if not inputs or not all(x.numel() for x in inputs):
+            return call_plainly(self.module, *args, **kwargs)
+        device = inputs[0].device
+        autocast = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(
+            device.type
+        )
+        dtype = torch.get_autocast_dtype(device.type) if autocast else torch.float32
+        signature = repr(map_leaves(_described, (args, kwargs))), dtype, has_layers(dtype)
+        try:
+            with self._lock:
+                compiled = self._choose(signature, (args, kwargs), inputs, dtype)
+        except Untraceable as error:
+            compiled, reason = None, str(error)
+        else:
+            reason = ""
+        self.whole = compiled is not None
+        if compiled:
+            return compiled(*inputs)
+        result = self._own_code(args, kwargs)
+        if reason:  # only now, as the fault may have been this one input's
+            self._choices[signature] = reason
+        return result
+
+    def _choose(
+        self, signature: Hashable, call: Any, inputs: list[Tensor], dtype: torch.dtype
+    ) -> Compiled | None:
+        choice = self._choices.get(signature)
+        if isinstance(choice, str) or (choice is None and len(self._choices) >= _SIGNATURES):
+            return None
+        gradient = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
+        current = choice is not None and choice.guards.hold()
+        if choice and current and gradient in choice.verified:
+            self._outdated = 0
+            return choice
+        if not untraced(inputs) or inputs[0].is_meta:  # making a graph runs ops of its own
+            return None
+        if not all(isinstance(leaf, Tensor) or is_constant(leaf) for leaf in leaves(call)):
+            raise Untraceable("it takes an object that is neither a tensor nor a constant")
+        self._outdated += choice is not None and not current
+        if self._outdated > _PATIENCE:
+            raise Untraceable("its weights or settings change from call to call")
+        with torch.inference_mode(False):
+            if not (choice and current):
+                choice = Compiled(self.module, call, inputs[0].device, dtype, self._arena)
+            choice.verify(partial(self._reference, call), inputs, gradient)
+        self._choices[signature] = choice
+        return choice
+
+    def _reference(self, call: Any, *inputs: Tensor) -> Any:
+        given, token = iter(inputs), _verifying.set(True)
+        args, kwargs = map_leaves(lambda x: next(given) if isinstance(x, Tensor) else x, call)
+        try:
+            return call_plainly(self.module, *args, **kwargs)
+        finally:
+            _verifying.reset(token)
+
+    def _own_code(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        module = self.module
+        if not self.name:  # the whole model: its code may `.view`, which channels-last forbids
+            args = tuple(x.contiguous() if is_channels_last(x) else x for x in args)
+        chain = getattr(module.forward, "__func__", None) is nn.Sequential.forward
+        if not chain or len(args) != 1 or kwargs or any(hook_tables(module) + hook_tables(None)):
+            return call_plainly(module, *args, **kwargs)
+        children = list(module)  # type: ignore[call-overload]
+        if not same_items(children, self._children):
+            self._stretches, self._children = self._split(children), children
+        (x,) = args
+        for stretch in self._stretches:
+            x = stretch(x)
+        return x
+
+    def _split(self, children: list[nn.Module]) -> list["nn.Module | Part"]:
+        """A Sequential's layers, with each pure stretch of them as one part."""
+        stretches: list[nn.Module | Part] = []
+        for pure, group in groupby(enumerate(children), lambda item: _traceable(item[1])):
+            places, members = zip(*group, strict=True)
+            if pure and 1 < len(members) < len(children):
+                name = f"{self.name}[{places[0]}:{places[-1] + 1}]"
+                stretches.append(Part(name, nn.Sequential(*members), self._arena))
+            else:
+                stretches += members
+        return stretches
+
+    def decisions(self) -> dict[str, Decision]:
+        """For the latest kind of call, if it has had one."""
+        found = {}
+        for x in list(self._choices.values())[-1:]:
+            refused = isinstance(x, str)
+            found[self.name] = Decision(not refused, x if isinstance(x, str) else x.describe())
+        for stretch in self._stretches:
+            found |= stretch.decisions() if isinstance(stretch, Part) else {}
+        return found
+
+
+def _call(part: Callable[[], Any], module: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling() or _verifying.get() or (chooser := part()) is None:
+        return call_plainly(module(), *args, **kwargs)
+    return chooser(*args, **kwargs)
+
+
+def _described(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.dim(), leaf.dtype, leaf.device, leaf.layout
+    return leaf if is_constant(leaf) else type(leaf)
+
+
+def _traceable(module: nn.Module) -> bool:
+    try:
+        trace(module, (torch.empty(0),), {})
+    except Untraceable:
+        return False
+    return True
