@@ -145,7 +145,7 @@ class _Sandbox:
         if kind is slice:
             return map_leaves(self.admit, value)
         if kind in (dict, OrderedDict):
-            twin = kind((self.admit(key), self.admit(item)) for key, item in value.items())
+            twin: Any = kind((self.admit(key), self.admit(item)) for key, item in value.items())
         elif kind in (list, set):
             twin = kind(map(self.admit, value))
         else:
@@ -355,10 +355,10 @@ class _StandIn:
         return length is None or length() > 0
 
     __bool__ = partialmethod(_special, "__bool__", _nonempty)
-    __eq__ = partialmethod(_special, "__eq__", object.__eq__)  # type: ignore[assignment]
-    __hash__ = partialmethod(_special, "__hash__", id)  # type: ignore[assignment]
-    __repr__ = partialmethod(_special, "__repr__", None)  # type: ignore[assignment]
-    __str__ = partialmethod(_special, "__str__", None)  # type: ignore[assignment]
+    __eq__ = partialmethod(_special, "__eq__", object.__eq__)
+    __hash__ = partialmethod(_special, "__hash__", id)
+    __repr__ = partialmethod(_special, "__repr__", None)
+    __str__ = partialmethod(_special, "__str__", None)
     __len__ = partialmethod(_special, "__len__", None)
     __iter__ = partialmethod(_special, "__iter__", None)
     __getitem__ = partialmethod(_special, "__getitem__", None)
