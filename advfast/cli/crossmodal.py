@@ -62,6 +62,7 @@ def attack(
     iterations: Annotated[str, option("Counts at which baselines are scored.")] = "1,10,100",
     max_queries: Annotated[int | None, option("Attack only so many queries.")] = None,
     generator: Annotated[Path | None, option("Use this earlier run's ReGeNet.")] = None,
+    threshold: Annotated[float | None, option("A bit is set above this. [default: 0]")] = None,
     epochs: o.Epochs = None,
     steps: o.Steps = None,
     minutes: o.Minutes = None,
@@ -99,7 +100,8 @@ def attack(
         modalities=modalities, query_labels=query_labels, iterations=counts,
         max_queries=max_queries, generator=generator, epochs=epochs, steps=steps, minutes=minutes,
         seed=seed, device=device, precision=precision, accumulate=accumulate, snapshots=snapshots,
-        decoder=decoder, **given(checkpoint_every=checkpoint_every), **settings,
+        decoder=decoder, threshold=threshold, **given(checkpoint_every=checkpoint_every),
+        **settings,
     )  # fmt: skip
     print(json.dumps(result.as_dict(), indent=2) if as_json else retrieval_table(result))
     if ranks.is_first():

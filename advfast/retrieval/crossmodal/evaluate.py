@@ -45,6 +45,7 @@ def attack(
     iterations: Sequence[int] = (1, 10, 100),
     max_queries: int | None = None,
     generator: str | Path | None = None,
+    threshold: float | None = None,
     epochs: float | None = None,
     steps: int | None = None,
     minutes: float | None = None,
@@ -62,6 +63,7 @@ def attack(
 
     Images may change by `eps`, and texts by `text_eps` or else by `words` words. Labels are
     "given", or "inferred" from a query's nearest database items. Noise is always a row.
+    `threshold` replaces that of `Encoders`: 0.5 for sigmoid outputs.
 
     ReGeNet first trains on the training rows, by default for 50 epochs, with `settings` such as
     `gcn=False`; `generator` names an earlier attack's folder to use instead. `out` gets the
@@ -89,6 +91,8 @@ def attack(
     check_open(out, trains)
 
     encoders, pairs = _open(model, data)
+    if threshold is not None:
+        encoders = replace(encoders, threshold=threshold)
     budgets = {
         m: make_budget(pairs, m, eps if m == "image" else text_eps, words)
         for m in _chosen("modalities", modalities, MODALITIES)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -29,6 +30,7 @@ class Encoders:
 
     `image` takes (N, 3, size, size) images in [0, 1], normalised first if `mean` and `std` are
     given, or else image features. Modules and their methods are copied, and so left as they were.
+    With a `threshold`, such as 0.5 for sigmoid outputs, a bit is set where a value is above it.
     """
 
     image: Encoder
@@ -37,6 +39,11 @@ class Encoders:
     mean: Sequence[float] = (0, 0, 0)
     std: Sequence[float] = (1, 1, 1)
     name: str = "own encoders"
+    threshold: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.threshold is not None and not np.isfinite(self.threshold):
+            raise InputError(f"threshold must be finite, not {self.threshold}")
 
 
 def batch_size_for(pairs: Pairs, modality: str, device: torch.device) -> int:
@@ -83,6 +90,11 @@ class Target:
         self.exact = {m: self._frozen(encoders, m, torch.float32) for m in MODALITIES}
         self._fast = self.exact | {"image": self._frozen(encoders, "image", self.dtype)}
         self._check_outputs()
+        centre = None
+        if encoders.threshold is not None:  # from here on, signs are the codes
+            centre = 0.0
+            for group in (self.exact, self._fast):
+                group |= {m: partial(_centred, group[m], encoders.threshold) for m in MODALITIES}
 
         self.index: dict[str, HammingIndex] = {}
         self.train_codes: dict[str, Tensor] = {}
@@ -91,7 +103,9 @@ class Target:
         for m in MODALITIES:
             outputs = encode(self.exact[m], pairs, m, rows, self.size, self.device, progress)
             database, train = (outputs[rows.searchsorted(r)] for r in (pairs.database, pairs.train))
-            self.index[m] = HammingIndex(database, labels=pairs.labels[pairs.database])
+            self.index[m] = HammingIndex(
+                database, labels=pairs.labels[pairs.database], threshold=centre
+            )
             self.train_codes[m] = torch.where(train > 0, 1.0, -1.0)
             self._scale[m] = train.square().mean().sqrt().clamp(min=1e-18)
         self.train_labels = self.labels(pairs.train)
@@ -158,6 +172,10 @@ class Target:
         return self.index[OTHER[modality]].mean_average_precision(
             codes, self.pairs.labels[rows], ties="average"
         )
+
+
+def _centred(encoder: Encoder, threshold: float, x: Tensor) -> Tensor:
+    return encoder(x).float() - threshold
 
 
 class _Function(nn.Module):
