@@ -3,7 +3,9 @@
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from advfast.errors import InputError
@@ -16,7 +18,9 @@ _REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16)
 
 
-def cosine_loss(logits: Tensor, target: int | Tensor, *, reduction: str = "mean") -> Tensor:
+def cosine_loss(
+    logits: Tensor, target: int | Tensor | ArrayLike, *, reduction: str = "mean"
+) -> Tensor:
     """One minus the cosine between the logits and the target's axis (CBLA, Eq. 18).
 
         loss = 1 - z[target] / max(‖z‖, 1e-8)
@@ -35,6 +39,9 @@ def cosine_loss(logits: Tensor, target: int | Tensor, *, reduction: str = "mean"
         targets = target.long() if target.dim() else target.long().expand(logits.shape[:1])
     elif isinstance(target, Integral) and not isinstance(target, bool):
         index = int(target)
+    elif not isinstance(target, Tensor) and (array := np.asarray(target)).dtype.kind in "iu":
+        targets = torch.as_tensor(array.astype(np.int64), device=logits.device)
+        return cosine_loss(logits, targets, reduction=reduction)
     else:
         kind = target.dtype if isinstance(target, Tensor) else type(target).__name__
         raise InputError(f"target must be an int or a tensor of class indices, not {kind}")

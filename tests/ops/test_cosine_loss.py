@@ -88,3 +88,10 @@ def test_bad_arguments():
         cosine_loss(torch.ones(1, 4), 0, reduction="max")
     with pytest.raises(InputError, match="meta"):
         cosine_loss(torch.ones(1, 4), torch.zeros(1, dtype=torch.long, device="meta"))
+
+
+@pytest.mark.parametrize("dtype", ["i4", "u1", "i8"])
+def test_numpy_and_list_targets(dtype):
+    logits, targets = torch.randn(3, 5), torch.tensor([4, 0, 2])
+    for given in (targets.numpy().astype(dtype), targets.int(), targets.tolist()):
+        assert torch.equal(cosine_loss(logits, given), cosine_loss(logits, targets))
