@@ -1,11 +1,14 @@
 """Pictures of what an attack does."""
 
+import io
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
 from torch import Tensor
+
+from advfast.storage import write_whole
 
 
 def save_grid(
@@ -25,7 +28,8 @@ def save_grid(
             axes.imshow(image.permute(1, 2, 0).clamp(0, 1).cpu().numpy())
         axes.set_title(caption, fontsize=9, parse_math=False)
         axes.set_axis_off()
-    figure.savefig(path, dpi=100)
+    figure.savefig(content := io.BytesIO(), format=Path(path).suffix[1:] or "png", dpi=100)
+    write_whole(Path(path), content.getvalue())
 
 
 def save_examples(

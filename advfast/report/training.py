@@ -27,10 +27,10 @@ class Log:
         settings = read_settings(folder)
         method = f"{settings.get('method', settings['kind'])} {settings.get('recipe_title', '')}"
         # A run that is still going may be in the middle of a line.
-        *lines, _ = (folder / METRICS).read_text().split("\n")
+        *lines, _ = (folder / METRICS).read_bytes().split(b"\n")
         try:
-            rows = [json.loads(line) for line in lines]
-        except ValueError as error:
+            rows = [dict(json.loads(line)) for line in lines]
+        except (ValueError, TypeError) as error:
             raise InputError(f"{folder / METRICS} is damaged: {error}") from None
         return cls(name, method.strip(), settings.get("surrogate", {}).get("name", ""), rows)
 
