@@ -1,6 +1,6 @@
 """Evaluations with chosen outcomes."""
 
-from advfast.transfer.results import Evaluation, Rate, VictimResult
+from advfast.transfer.evaluation.results import Evaluation, Rate, VictimResult
 
 
 def made_up(outcomes, **changes):

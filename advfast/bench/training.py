@@ -24,10 +24,10 @@ from advfast.ops import sample_views, use_backend
 from advfast.training import loop
 from advfast.training.hardware import pick_device, pick_dtype
 from advfast.training.stepper import RECORDED, Stepper
-from advfast.transfer.fitting import fitted
-from advfast.transfer.generator import Generator
+from advfast.transfer.generator.model import Generator
 from advfast.transfer.method import GeneratorMethod
-from advfast.transfer.recipes import DEFAULT_LENGTHS, Recipe, make_recipe
+from advfast.transfer.methods.fitting import fitted
+from advfast.transfer.methods.recipes import DEFAULT_LENGTHS, Recipe, make_recipe
 from advfast.transfer.train import METHODS
 
 _TARGET = 0

@@ -97,7 +97,7 @@ def evaluate(
     from advfast.report.transfer import evaluation_text
     from advfast.training import ranks
     from advfast.training.run import WEIGHTS
-    from advfast.transfer.store import store
+    from advfast.transfer.evaluation.store import store
 
     results = transfer.evaluate(
         *runs, data=data, victims=victims, eps=budgets, defences=defences, adapt=adapt,

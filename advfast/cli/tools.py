@@ -26,7 +26,7 @@ def demo(
         out = next(
             path for n in itertools.count(1) if not (path := Path(f"runs/demo-{n}")).exists()
         )
-    from advfast.report.demo import retrieval_demo, transfer_demo
+    from advfast.demo import retrieval_demo, transfer_demo
 
     run = transfer_demo if which == "transfer" else retrieval_demo
     print(run(out, **given(minutes=minutes)))

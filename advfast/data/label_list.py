@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from advfast.data.table import NoHeader, Table, find_columns, read_sheet
+from advfast.data.table import NoHeader, Records, find_columns, read_sheet
 from advfast.errors import InputError
 
 COLUMNS = {
@@ -27,7 +27,7 @@ def label_column(header: list[str], width: int) -> int | None:
     return find_columns(header[1:], {"label": names}).get("label")
 
 
-def read_label_list(path: Path, classes: int, no_header: NoHeader) -> Table:
+def read_label_list(path: Path, classes: int, no_header: NoHeader) -> Records:
     """The label is the column that a header names, or else a wnid, or else the first number."""
     sheet = read_sheet(path, _is_entry, comment=r"^[ \t]*#.*")
     problem = f"{no_header}; or else only lines of `name index`"
@@ -48,7 +48,7 @@ def read_label_list(path: Path, classes: int, no_header: NoHeader) -> Table:
     one_hot = column is None and len(first) > 1 and all(_is_binary(e[2]) for e in entries)
     if column is None:
         column = next((n for n, cell in enumerate(first) if WNID.fullmatch(cell)), 0)
-    table = Table(path, headings, [])
+    table = Records(path, headings, [])
     for number, name, cells in entries:
         label = cells[column] if column < len(cells) else ""
         if one_hot:

@@ -31,7 +31,7 @@ class Sheet:
 
 
 @dataclass(frozen=True)
-class Table:
+class Records:
     path: Path
     headings: dict[str, str]  # field → its heading in the file
     rows: list[tuple[int, dict[str, str]]]  # row number, field → cell
@@ -110,7 +110,7 @@ def find_columns(header: list[str], columns: Mapping[str, Sequence[str]]) -> dic
 
 def read_table(
     path: Path, columns: Mapping[str, Sequence[str]], optional: Sequence[str] = ()
-) -> Table:
+) -> Records:
     """The fields in `columns`, from the rows below a header. Repeats of the header are left out."""
     needed = [field for field in columns if field not in optional]
 
@@ -126,7 +126,7 @@ def read_table(
     for place in places.values():
         if present.count(present[place]) > 1:
             raise InputError(f"{path} has two columns named {header[place]!r}")
-    table = Table(path, {field: header[place] for field, place in places.items()}, [])
+    table = Records(path, {field: header[place] for field, place in places.items()}, [])
     for number, cells in sheet.rows:
         if len(cells) > len(header):
             raise InputError(

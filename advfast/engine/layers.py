@@ -89,18 +89,18 @@ class _Window:
         return weight.shape[2:] == (3, 3) and self.stride == self.dilation == (1, 1)
 
 
-def _correlate(plan: Plan, x: Map, weight: _Weight, window: _Window, size: Pair) -> list[Call]:
+def _convolve(plan: Plan, x: Map, weight: _Weight, window: _Window, size: Pair) -> list[Call]:
     # Winograd's tiles need enough channels to repay their transforms, and enough pixels to repay
     # their larger weights. The batch has no say, so that it changes no result.
     winograd = 0
     if window.tiles(weight) and min(weight.shape[:2]) >= 16 and min(size) >= 4:
         winograd = 4 if plan.bits == 32 and min(size) >= 16 else 2
     settings = weight.settings(winograd) | vars(window)
-    return [plan.emit("correlate", settings, source=x, weight=weight.packed(plan, winograd))]
+    return [plan.emit("convolve", settings, source=x, weight=weight.packed(plan, winograd))]
 
 
 def _scatter(plan: Plan, x: Map, weight: _Weight, window: _Window, size: Pair) -> list[Call]:
-    """The transpose of `_correlate`: a correlation for each phase of the stride."""
+    """The transpose of `_convolve`: a convolution for each phase of the stride."""
     calls = []
     for phase in product(*(range(min(pair)) for pair in zip(window.stride, size, strict=True))):
         taps, padding = [], []
@@ -110,7 +110,7 @@ def _scatter(plan: Plan, x: Map, weight: _Weight, window: _Window, size: Pair) -
             padding.append((len(taps[-1]) - 1) * dilation - shift)
         if all(taps):
             inner = _Window((1, 1), (padding[0], padding[1]), window.dilation)
-            (call,) = _correlate(plan, x, weight.taps(*taps), inner, size)
+            (call,) = _convolve(plan, x, weight.taps(*taps), inner, size)
         else:
             call = plan.emit("scale")
         call.phase = (
@@ -202,7 +202,7 @@ class Convolution(Layer):
                 if outputs % 16:  # layers read whole registers
                     given, bias = bias, plan.floats(round_up(outputs, 16))
                     plan.emit("pad", {"outputs": outputs}, bias=given, out=bias)
-        there, back = (_scatter, _correlate) if self.transposed else (_correlate, _scatter)
+        there, back = (_scatter, _convolve) if self.transposed else (_convolve, _scatter)
         calls = there(plan, x, weight, window, size)
         for call in calls:
             call.operands["bias"] = bias

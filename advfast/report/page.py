@@ -19,8 +19,8 @@ from advfast.retrieval.crossmodal.attack_folder import QUERIES, RESULTS
 from advfast.retrieval.crossmodal.results import AttackResult
 from advfast.storage import write_whole
 from advfast.training.run import METRICS, SETTINGS
-from advfast.transfer.store import FOLDER, read_evaluations
-from advfast.transfer.summary import summarise
+from advfast.transfer.evaluation.store import FOLDER, read_evaluations
+from advfast.transfer.evaluation.summary import summarise
 
 MAX_EXAMPLES = 12
 _MARK = '<meta name="generator" content="advfast">'

@@ -8,7 +8,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from advfast.report.transfer import grouped, main_rate, method_name, scope, training
-from advfast.transfer.summary import Summary
+from advfast.transfer.evaluation.summary import Summary
 
 _DASHES = ("-", "--", ":", "-.")
 

@@ -8,9 +8,9 @@ from typing import TypeVar
 
 from advfast.errors import InputError
 from advfast.report.tables import Cell, Number, Table, aligned
-from advfast.transfer import controls
-from advfast.transfer.results import Evaluation, Rate
-from advfast.transfer.summary import Mean, Setting, Summary, paired_test, summarise
+from advfast.transfer.attacks import controls
+from advfast.transfer.evaluation.results import Evaluation, Rate
+from advfast.transfer.evaluation.summary import Mean, Setting, Summary, paired_test, summarise
 
 Key = TypeVar("Key", bound=Hashable)
 NOT_ADAPTED = "the attack did not adapt to the defence"

@@ -23,12 +23,13 @@ from advfast.training.identity import folder_fingerprint
 from advfast.training.loop import Length
 from advfast.training.progress import announce
 from advfast.training.run import WEIGHTS, settings_so_far
-from advfast.transfer import Attack, iterative, train
-from advfast.transfer.adversary import Adversary
-from advfast.transfer.lookup import UNTRAINED, untrained
-from advfast.transfer.recipes import DEFAULT_LENGTHS, Recipe, make_recipe
-from advfast.transfer.scorer import Scorer, load_victims
-from advfast.transfer.store import FOLDER, write_evaluations
+from advfast.transfer import Attack, train
+from advfast.transfer.attacks import iterative
+from advfast.transfer.attacks.adversary import Adversary
+from advfast.transfer.attacks.lookup import UNTRAINED, untrained
+from advfast.transfer.evaluation.scorer import Scorer, load_victims
+from advfast.transfer.evaluation.store import FOLDER, write_evaluations
+from advfast.transfer.methods.recipes import DEFAULT_LENGTHS, Recipe, make_recipe
 from advfast.transfer.surrogates import is_surrogate
 from advfast.transfer.targets import target_index
 from advfast.transfer.train import METHODS, extra_inputs

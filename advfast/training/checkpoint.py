@@ -115,7 +115,7 @@ class State:
         if not ranks.is_first():
             for value in values:
                 value.zero_()
-        ranks.add_up(values)
+        ranks.all_reduce(values)
 
     def _buffers(self) -> dict[str, Tensor]:
         values = self.modules.state_dict(keep_vars=True)

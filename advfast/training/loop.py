@@ -18,8 +18,8 @@ from advfast.ops.seeds import seeded as seeded
 from advfast.training import ranks
 from advfast.training.graphs import CudaGraphs
 from advfast.training.hardware import peak_memory, reset_peak_memory
-from advfast.training.method import Done, Method, parameters_of
-from advfast.training.progress import progress
+from advfast.training.method import Method, Progress, parameters_of
+from advfast.training.progress import progress_bar
 from advfast.training.stepper import GpuStepper, Stepper, Update
 
 _REPORT_SECONDS = 2  # reading a loss waits for the GPU, so it is not done at every step
@@ -60,7 +60,7 @@ class Length:
 class WholeBatch:
     """A method whose loss compares samples, and so is no sum over the pieces of a batch.
 
-    It gets its rank's batch uncut, and takes the other ranks' samples from `ranks.joined`.
+    It gets its rank's batch uncut, and takes the other ranks' samples from `ranks.all_gather`.
     """
 
     pieces = 1
@@ -77,25 +77,25 @@ class WholeBatch:
         )
 
 
-def cosine_decay(done: float) -> float:
-    return (1 + math.cos(math.pi * done)) / 2
+def cosine_decay(progress: float) -> float:
+    return (1 + math.cos(math.pi * progress)) / 2
 
 
-def faded(images: Tensor, start: float, done: Done) -> Tensor:
+def faded(images: Tensor, start: float, progress: Progress) -> Tensor:
     """Images whose contrast grows from `start` to full over the first 80% of the training.
 
     On faint images a perturbation soon forms large shapes; on full ones it settles on a texture.
     """
     if start == 1:
         return images
-    contrast = start + (1 - start) * done / 0.8
+    contrast = start + (1 - start) * progress / 0.8
     if isinstance(contrast, Tensor):
         return torch.where(contrast >= 1, images, 0.5 + contrast * (images - 0.5))
     return images if contrast >= 1 else 0.5 + contrast * (images - 0.5)
 
 
 def step(
-    method: Method, batch: Any, done: Done = 1.0, shares: Sequence[float] = (1,)
+    method: Method, batch: Any, progress: Progress = 1.0, shares: Sequence[float] = (1,)
 ) -> dict[str, Tensor]:
     """Make the method's updates for one batch, and return this rank's share of its losses.
 
@@ -103,7 +103,7 @@ def step(
     all ranks. The pieces advance side by side, so each loss sees the updates before it.
     """
     pieces = [batch] if len(shares) == 1 else _cut(batch, len(shares))
-    first, *others = (method.losses(piece, done) for piece in pieces)
+    first, *others = (method.losses(piece, progress) for piece in pieces)
     losses, scaler = {}, method.scaler
     for name, loss, optimizer in first:
         parameters = parameters_of(optimizer)
@@ -111,7 +111,7 @@ def step(
         total = _backward(loss, shares[0], parameters, scaler)
         for other, share in zip(others, shares[1:], strict=True):
             total = total + _backward(next(other)[1], share, parameters, scaler)
-        ranks.add_up([parameter.grad for parameter in parameters if parameter.grad is not None])
+        ranks.all_reduce([parameter.grad for parameter in parameters if parameter.grad is not None])
         if scaler:
             scaler.step(optimizer)  # a fused optimiser skips an overflow without asking the host
             scaler.update()
@@ -124,7 +124,7 @@ def step(
 
 
 def updater(method: Method, shares: Sequence[float] = (1,)) -> Update:
-    return lambda batch, done: step(method, batch, done, shares)
+    return lambda batch, progress: step(method, batch, progress, shares)
 
 
 def stepper(method: Method, shares: Sequence[float] = (1,), *, long: bool = True) -> Stepper:
@@ -221,20 +221,20 @@ def fit(
     advance = stepper(method, shares, long=long)
     recent: dict[str, list[Tensor]] = defaultdict(list)
     steps, reported, peak = astuple(keeper.start)
-    done = length.share(steps, steps * batch_size / samples, reported)
+    progress = length.share(steps, steps * batch_size / samples, reported)
     remaining, origin = iter(batches), time.monotonic() - reported
     reset_peak_memory(advance.device)
-    with progress("training", show_progress, done) as update:
-        while done < 1:
-            for name, loss in advance(next(remaining), done).items():
+    with progress_bar("training", show_progress, progress) as update:
+        while progress < 1:
+            for name, loss in advance(next(remaining), progress).items():
                 recent[name].append(loss)
             # With one clock and one signal, the ranks decide everything below alike.
             clock = time.monotonic() - origin - advance.setup_seconds
             seconds, signal = ranks.largest(clock, keeper.signal())
             steps += 1
-            done = length.share(steps, steps * batch_size / samples, seconds)
+            progress = length.share(steps, steps * batch_size / samples, seconds)
             saving = signal or keeper.due(Position(steps, seconds))
-            if saving or done == 1 or seconds - reported >= _REPORT_SECONDS:
+            if saving or progress == 1 or seconds - reported >= _REPORT_SECONDS:
                 means = _means(recent, steps)
                 if method.scaler and method.scaler.get_scale() < _LEAST_SCALE:  # all is skipped
                     raise FloatingPointError("the gradients overflow fp16: use --precision fp32")
@@ -243,7 +243,7 @@ def fit(
                 counts = {"step": steps, "samples": steps * batch_size, "seconds": seconds}
                 log(counts | {"peak_bytes": peak} | means)
                 losses = "  ".join(f"{name} {mean:.3f}" for name, mean in means.items())
-                update(done, f"step {steps}  {losses}  {steps * batch_size / seconds:.1f}/s")
+                update(progress, f"step {steps}  {losses}  {steps * batch_size / seconds:.1f}/s")
                 recent.clear()
                 reported = seconds
             if saving:
@@ -265,7 +265,7 @@ def _check_gradients(method: Method, steps: int) -> None:
 
 def _means(recent: dict[str, list[Tensor]], steps: int) -> dict[str, float]:
     shares = {name: torch.stack(losses).float().mean() for name, losses in recent.items()}
-    ranks.add_up(list(shares.values()))
+    ranks.all_reduce(list(shares.values()))
     means = {name: mean.item() for name, mean in shares.items()}
     for name, mean in means.items():
         if not math.isfinite(mean):

@@ -20,7 +20,7 @@ def announce(text: str, show: bool = True) -> None:
 
 
 @contextmanager
-def progress(
+def progress_bar(
     title: str, show: bool = True, begun: float = 0.0
 ) -> Iterator[Callable[[float, str], None]]:
     """Yields update(share done, note). A terminal gets a bar, and a log a line now and then.

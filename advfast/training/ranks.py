@@ -112,7 +112,7 @@ def largest(*values: float) -> list[float]:
     return _reduce(torch.tensor(values, dtype=torch.float64), dist.ReduceOp.MAX).tolist()
 
 
-def add_up(tensors: Sequence[Tensor]) -> None:
+def all_reduce(tensors: Sequence[Tensor]) -> None:
     """Replace each tensor by its sum over the ranks, in one message."""
     if count() > 1 and tensors:
         flat = _reduce(torch.cat([tensor.flatten() for tensor in tensors]))
@@ -160,7 +160,7 @@ class _Joined(torch.autograd.Function):
         return total.split(ctx.sizes)[ctx.rank]
 
 
-def joined(own: Tensor) -> Tensor:
+def all_gather(own: Tensor) -> Tensor:
     """The rows of every rank, differentiably, for a loss that compares the samples of a batch."""
     if count() == 1:
         return own

@@ -14,10 +14,10 @@ from advfast.ops.checks import trusted
 from advfast.training import ranks
 from advfast.training.audit import Audit
 from advfast.training.graphs import Graphs
-from advfast.training.method import Done, Method, parameters_of
+from advfast.training.method import Method, Progress, parameters_of
 
 Losses = dict[str, Tensor]
-Update = Callable[[Any, Done], Losses]
+Update = Callable[[Any, Progress], Losses]
 
 # The steps of a phase, each of them a real one. The first makes what is made lazily, and the next
 # two are audited. Then one compiles, and one shows that all is ready before a graph records it.
@@ -35,14 +35,14 @@ class Stepper:
         self._groups = [group for each in method.optimizers for group in each.param_groups]
         self._rates = [group["lr"] for group in self._groups]
 
-    def __call__(self, batch: Any, done: float) -> Losses:
-        self.method.phase(done)
+    def __call__(self, batch: Any, progress: float) -> Losses:
+        self.method.phase(progress)
         for group, rate in zip(self._groups, self._rates, strict=True):
-            group["lr"] = rate * self.method.rate(done)
+            group["lr"] = rate * self.method.rate(progress)
         if self.device.type == "cpu":
-            return self._update(batch, done)
+            return self._update(batch, progress)
         with trusted():
-            return self._update(batch, done)
+            return self._update(batch, progress)
 
 
 class GpuStepper(Stepper):
@@ -54,22 +54,22 @@ class GpuStepper(Stepper):
     def __init__(self, method: Method, update: Update, graphs: Graphs | None, backend: Any) -> None:
         super().__init__(method, update)
         self._graphs, self._backend = graphs, backend
-        self._done = torch.zeros((), device=self.device)
+        self._progress = torch.zeros((), device=self.device)
         for group in self._groups:
             group["lr"] = torch.zeros((), device=self.device)
         self._begin(None, None)
 
-    def __call__(self, batch: Any, done: float) -> Losses:
+    def __call__(self, batch: Any, progress: float) -> Losses:
         leaves, structure = tree_flatten(batch)
         forms = [(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in leaves]
-        if (key := (self.method.phase(done), structure, forms)) != self._key:
+        if (key := (self.method.phase(progress), structure, forms)) != self._key:
             self._begin(key, tree_map_only(Tensor, torch.empty_like, batch))
         for fixed, new in zip(tree_flatten(self._batch)[0], leaves, strict=True):
             if isinstance(new, Tensor):
                 fixed.copy_(new)
-        self._done.fill_(done)
+        self._progress.fill_(progress)
         for group, rate in zip(self._groups, self._rates, strict=True):
-            group["lr"].fill_(rate * self.method.rate(done))
+            group["lr"].fill_(rate * self.method.rate(progress))
         with trusted():
             losses = self._graphs.run(self._next) if self._graphs else self._next()
         return {name: loss.clone() for name, loss in losses.items()}  # a replay overwrites them
@@ -91,7 +91,7 @@ class GpuStepper(Stepper):
         return self._replay is not None
 
     def _step(self) -> Losses:
-        return self._update(self._batch, self._done)
+        return self._update(self._batch, self._progress)
 
     def _next(self) -> Losses:
         if self._replay:

@@ -18,7 +18,7 @@ from advfast.models.nrp import purifier
 from advfast.models.weights import load_weights
 from advfast.ops.quantise import host_bytes
 from advfast.ops.uploads import upload
-from advfast.transfer.adversary import draws_for
+from advfast.transfer.attacks.adversary import draws_for
 
 NAMES = ("none", "jpeg", "bit-red", "fd", "rp", "nrp")
 _QUALITY, _BITS, _RESIZE, _PADDED = 75, 4, (1.04, 1.10), 1.107

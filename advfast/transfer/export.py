@@ -12,9 +12,9 @@ from advfast.ops import use_backend
 from advfast.ops.checks import MAX_SIDE
 from advfast.ops.quantise import budget_levels, rounded
 from advfast.storage import write_whole
-from advfast.transfer.adversary import DEFAULT_EPS
-from advfast.transfer.attack import Attack
-from advfast.transfer.targets import Target
+from advfast.transfer.attacks.adversary import DEFAULT_EPS
+from advfast.transfer.attacks.trained import Attack
+from advfast.transfer.targets import TargetLike
 
 
 class _Program(nn.Module):
@@ -36,7 +36,7 @@ def export(
     *,
     eps: float = DEFAULT_EPS,
     size: int | tuple[int, int] | None = None,
-    target: Target = None,
+    target: TargetLike = None,
 ) -> Path:
     """Write a `torch.export` program to `out`, a new .pt2 file, and return its path.
 

@@ -15,14 +15,14 @@ from advfast.ops.quantise import budget_levels
 from advfast.storage import digest
 from advfast.training import ranks
 from advfast.training.hardware import pick_device
-from advfast.training.progress import progress as show
+from advfast.training.progress import progress_bar
 from advfast.training.run import WEIGHTS, read_settings
-from advfast.transfer.adversary import DEFAULT_EPS, Adversary
-from advfast.transfer.attack import Attack
-from advfast.transfer.controls import Control
+from advfast.transfer.attacks.adversary import DEFAULT_EPS, Adversary
+from advfast.transfer.attacks.controls import Control
+from advfast.transfer.attacks.iterative import Iterative
+from advfast.transfer.attacks.lookup import AttackLike, as_attacks
+from advfast.transfer.attacks.trained import Attack
 from advfast.transfer.defences import NO_DEFENCE
-from advfast.transfer.iterative import Iterative
-from advfast.transfer.lookup import AttackLike, as_attacks
 from advfast.transfer.targets import only_target
 
 
@@ -90,7 +90,7 @@ def generate(
     with (
         ranks.together(),
         ThreadPoolExecutor(torch.get_num_threads()) as pool,
-        show("generating", progress) as update,
+        progress_bar("generating", progress) as update,
     ):
         for batch, clean in images:
             classes = torch.tensor([truth[index] for index in batch]) if truth else None

@@ -14,10 +14,10 @@ from advfast.ops import sample_views, sic_views
 from advfast.ops.precision import autocast
 from advfast.training.hardware import loss_scaler
 from advfast.training.loop import cosine_decay, faded
-from advfast.training.method import Done, Method
-from advfast.transfer.generator import Generator
-from advfast.transfer.recipes import Recipe
-from advfast.transfer.tiles import random_windows
+from advfast.training.method import Method, Progress
+from advfast.transfer.generator.model import Generator
+from advfast.transfer.generator.tiles import random_windows
+from advfast.transfer.methods.recipes import Recipe
 
 # Without weight decay, tanh saturates early and the pattern stays the first texture that it found.
 _PATTERN: dict[str, Any] = {"lr": 0.25, "betas": (0.0, 0.99), "weight_decay": 0.15, "eps": 1e-12}
@@ -85,19 +85,19 @@ class GeneratorMethod(Method):
         self.scaler = loss_scaler(device, surrogate.dtype)
         self.trained = torch.nn.ModuleDict({"generator": generator})
 
-    def rate(self, done: float) -> float:
-        return cosine_decay(done) if self.recipe.decay else 1.0
+    def rate(self, progress: float) -> float:
+        return cosine_decay(progress) if self.recipe.decay else 1.0
 
-    def phase(self, done: float) -> bool:
+    def phase(self, progress: float) -> bool:
         waits = self.recipe.predicts == "tile" and self.generator.network is not None
-        self.corrected = not waits or done >= _TILE_ALONE
+        self.corrected = not waits or progress >= _TILE_ALONE
         return self.corrected
 
-    def shown(self, clean: Tensor, done: Done) -> Tensor:
+    def shown(self, clean: Tensor, progress: Progress) -> Tensor:
         """What the generator is trained on: the recipe's windows, at its contrast."""
         if self.surrogate is not self.whole:
             clean = random_windows(clean, self.surrogate.size)
-        return faded(clean, self.recipe.fade, done)
+        return faded(clean, self.recipe.fade, progress)
 
     def slots(self, clean: Tensor) -> int | Tensor:
         """Each image's place in the list of targets. A random first one keeps all shares equal."""

@@ -11,8 +11,8 @@ from advfast.models.classifier import WITH_BACKGROUND
 
 MAX_TARGETS = 1000
 
-Target = int | str | None
-Targets = Target | Iterable[int | str]
+TargetLike = int | str | None
+TargetsLike = TargetLike | Iterable[int | str]
 
 
 class Unset(Enum):
@@ -24,7 +24,7 @@ class Unset(Enum):
 UNSET = Unset.UNSET
 
 
-def target_index(target: Target, classes: int) -> int | None:
+def target_index(target: TargetLike, classes: int) -> int | None:
     """None or "none" is untargeted."""
     text = str(getattr(target, "tolist", lambda: target)()).strip()
     if text.lower() == "none":
@@ -40,14 +40,14 @@ def target_name(index: int | None, classes: int) -> str:
     return "untargeted" if index is None else class_name(index, classes)
 
 
-def target_indices(targets: Targets, classes: int) -> list[int | None]:
+def target_indices(targets: TargetsLike, classes: int) -> list[int | None]:
     """One target, a list of them, or several in one text with commas."""
     if isinstance(targets, str):
         # A class's full description has commas of its own. "24,0" is two classes, not a decimal.
         if any(map(str.isalpha, targets)):
             with suppress(InputError):
                 return [target_index(targets, classes)]
-        given: list[Target] = [part for part in targets.split(",") if part.strip()]
+        given: list[TargetLike] = [part for part in targets.split(",") if part.strip()]
     else:
         plain = getattr(targets, "tolist", lambda: targets)()  # arrays and tensors
         given = list(plain) if isinstance(plain, Iterable) else [plain]

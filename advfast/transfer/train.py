@@ -24,19 +24,19 @@ from advfast.training.identity import folder_fingerprint
 from advfast.training.job import CHECKPOINT_SECONDS, Job, Plan, training_job
 from advfast.training.loop import Length
 from advfast.training.run import check_unused, settings_so_far
-from advfast.transfer.attack import KIND, Attack
-from advfast.transfer.cbla import Cbla
-from advfast.transfer.cda import Cda
-from advfast.transfer.fitting import fitted, resumed
-from advfast.transfer.gap import Gap
-from advfast.transfer.generator import Generator
-from advfast.transfer.m3d import M3d
+from advfast.transfer.attacks.trained import KIND, Attack
+from advfast.transfer.generator.model import Generator
+from advfast.transfer.generator.photos import start_from_photos, target_photos
 from advfast.transfer.method import GeneratorMethod
-from advfast.transfer.photos import start_from_photos, target_photos
-from advfast.transfer.recipes import DEFAULT_LENGTHS, make_recipe
+from advfast.transfer.methods.cbla import Cbla
+from advfast.transfer.methods.cda import Cda
+from advfast.transfer.methods.fitting import fitted, resumed
+from advfast.transfer.methods.gap import Gap
+from advfast.transfer.methods.m3d import M3d
+from advfast.transfer.methods.recipes import DEFAULT_LENGTHS, make_recipe
+from advfast.transfer.methods.ttp import Ttp
 from advfast.transfer.surrogates import check_gradient, describe, logit_scale, probed
-from advfast.transfer.targets import Targets, target_indices
-from advfast.transfer.ttp import Ttp
+from advfast.transfer.targets import TargetsLike, target_indices
 
 METHODS: dict[str, type[GeneratorMethod]] = {
     "cbla": Cbla, "gap": Gap, "cda": Cda, "ttp": Ttp, "m3d": M3d, "pattern": Cbla,
@@ -51,7 +51,7 @@ def train(
     method: str,
     *,
     data: str | Path,
-    target: Targets,
+    target: TargetsLike,
     out: str | Path,
     surrogate: Classifiers | Surrogate = "resnet50",
     recipe: str = "paper",

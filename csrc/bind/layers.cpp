@@ -26,7 +26,7 @@ const std::map<std::string, Kind> kKinds = {
     {"unreflect", Kind::unreflect},
     {"normalise", Kind::normalise},
     {"denormalise", Kind::denormalise},
-    {"correlate", Kind::correlate},
+    {"convolve", Kind::convolve},
     {"pack", Kind::pack},
     {"weight_gradient", Kind::weight_gradient},
     {"bias_gradient", Kind::bias_gradient},
@@ -49,7 +49,7 @@ template <Level L>
 void run_layer([[maybe_unused]] const Layer& layer, [[maybe_unused]] Launch launch) {
   if constexpr (L != Level::portable) {  // which has no layers
     switch (layer.kind) {
-      case Kind::correlate: return correlate<L>(layer, launch);
+      case Kind::convolve: return convolve<L>(layer, launch);
       case Kind::pack: return pack<L>(layer, launch);
       case Kind::weight_gradient: return weight_gradient<L>(layer, launch);
       default: return pointwise<L>(layer, launch);

@@ -20,7 +20,7 @@ struct Map {
   float* floats() const { return reinterpret_cast<float*>(data); }
 };
 
-// Up to `correlate`, kinds end alike: add `bias` and `add`; take the ReLU and note its `signs`;
+// Up to `convolve`, kinds end alike: add `bias` and `add`; take the ReLU and note its `signs`;
 // zero what `gate` does not pass; write `out`.
 enum class Kind {
   scale,            // in * weight, by channel; either may be absent
@@ -30,9 +30,9 @@ enum class Kind {
   unreflect,        // its gradient
   normalise,        // batch norm in training; by the `moments` of before if there is no `mean`
   denormalise,      // its gradient, with the norm's input in `other`
-  correlate,        // with a packed `weight`
-  pack,             // `weight` into `out`, for `correlate`
-  weight_gradient,  // of `correlate` from `in`, given its output's gradient in `other`
+  convolve,         // with a packed `weight`
+  pack,             // `weight` into `out`, for `convolve`
+  weight_gradient,  // of `convolve` from `in`, given its output's gradient in `other`
   bias_gradient,    // the sum of `in`
   pad,              // `bias` into `out`, with zeros up to a multiple of 16
   widen,            // any channels to sixteens, with each stride × stride patch as one pixel
@@ -48,7 +48,7 @@ struct Layer {
   Pair kernel{1, 1}, stride{1, 1}, padding{0, 0}, dilation{1, 1};
   int64_t outputs = 0, inputs = 0;          // of a weight, before any padding
   std::array<int64_t, 4> weight_strides{};  // of an unpacked one, in floats
-  int64_t winograd = 0;  // the side of its tiles: 2, or 4 for `correlate` in fp32
+  int64_t winograd = 0;  // the side of its tiles: 2, or 4 for `convolve` in fp32
   bool relu = false, average = false;
   double eps = 0, momentum = 0;
 };
@@ -60,7 +60,7 @@ struct Launch {
 };
 
 template <Level>
-void correlate(const Layer&, Launch);
+void convolve(const Layer&, Launch);
 template <Level>
 void pack(const Layer&, Launch);
 template <Level>

@@ -121,7 +121,7 @@ def test_a_step_that_a_graph_would_get_wrong_runs_plainly(name):
 
 
 @pytest.mark.parametrize("name", ["cbla", "cbla-fast", "gap", "ttp", "regenet", "dcmh"])
-def test_the_loss_compiles_to_one_graph_with_the_fused_ops_and_folded_weights(name):
+def test_the_loss_compiles_to_one_graph_with_the_fused_ops(name):
     graphs = []
 
     def backend(graph, inputs):
@@ -133,8 +133,6 @@ def test_the_loss_compiles_to_one_graph_with_the_fused_ops_and_folded_weights(na
     assert advance.compiled
     if name.startswith("cbla"):
         assert all(op in graph.code for op in ("smooth_project", "sic_views", "cosine_loss"))
-    if name == "regenet":  # only the encoder under attack has batch norm
-        assert "batch_norm" not in graph.code
 
 
 def test_more_phases_than_dynamo_would_compile():

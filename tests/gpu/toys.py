@@ -10,12 +10,12 @@ from advfast.data.pairs import Pairs
 from advfast.models.classifier import Classifier, FrozenClassifier
 from advfast.retrieval.crossmodal import Encoders, Target, hashing
 from advfast.retrieval.crossmodal.budgets import make_budget
-from advfast.retrieval.crossmodal.regenet import Settings, Training
+from advfast.retrieval.crossmodal.regenet import ReGeNetMethod, Settings
 from advfast.training.graphs import CudaGraphs
 from advfast.training.loop import updater
 from advfast.training.stepper import GpuStepper, Stepper
-from advfast.transfer.generator import Generator
-from advfast.transfer.recipes import make_recipe
+from advfast.transfer.generator.model import Generator
+from advfast.transfer.methods.recipes import make_recipe
 from advfast.transfer.train import METHODS
 from tests.gpu.tape import Tape
 from tests.toys import with_statistics
@@ -71,7 +71,7 @@ def regenet(words, device, dtype=torch.float32):
     def batch(device):
         return {"image": images(device), "text": _bits(WORDS, device).float()}, _bits(3, device)
 
-    return Training(target, budgets, Settings(width=2, depth=1)), batch
+    return ReGeNetMethod(target, budgets, Settings(width=2, depth=1)), batch
 
 
 def hashed(name, device, dtype=torch.float32):

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 from advfast.study import run_study
 from advfast.transfer import evaluate
-from advfast.transfer.store import read_evaluations
+from advfast.transfer.evaluation.store import read_evaluations
 from tests.toys import write_images
 
 MODEL = "test_resnet=a.safetensors"

@@ -9,8 +9,8 @@ from advfast.errors import InputError
 from advfast.report.page import report
 from advfast.study import run_study, transfer
 from advfast.study.config import SHIPPED, read_config
-from advfast.transfer.recipes import RECIPES
-from advfast.transfer.store import read_evaluations, store
+from advfast.transfer.evaluation.store import read_evaluations, store
+from advfast.transfer.methods.recipes import RECIPES
 from tests.evaluations import made_up
 from tests.toys import write_images
 

@@ -16,8 +16,8 @@ from safetensors.torch import load_file, save_file
 from advfast.errors import InputError
 from advfast.ops import sample_views
 from advfast.transfer import Attack, evaluate, generate, train
-from advfast.transfer.m3d import M3d
 from advfast.transfer.method import GeneratorMethod
+from advfast.transfer.methods.m3d import M3d
 from tests.toys import colour_classifier, write_images
 from tests.training.test_format_1 import unpack
 from tests.training.toy_job import Crash, crashing, metrics, weights

@@ -10,9 +10,10 @@ from skimage.metrics import structural_similarity
 
 from advfast.errors import InputError
 from advfast.models import nrp
-from advfast.transfer import Classifier, evaluate, quality
+from advfast.transfer import Classifier, evaluate
 from advfast.transfer.defences import load_defence
-from advfast.transfer.results import Rate
+from advfast.transfer.evaluation import quality
+from advfast.transfer.evaluation.results import Rate
 from tests.toys import colour_classifier, read_pixels
 
 CPU = torch.device("cpu")

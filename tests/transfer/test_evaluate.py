@@ -6,7 +6,7 @@ from torch import nn
 from advfast.data import images
 from advfast.errors import InputError
 from advfast.transfer import Classifier, evaluate, generate
-from advfast.transfer.results import Rate
+from advfast.transfer.evaluation.results import Rate
 from tests.toys import colour_classifier, read_pixels, write_images
 
 

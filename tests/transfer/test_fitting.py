@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from advfast.training.loop import Length
-from advfast.transfer.fitting import fitted
-from advfast.transfer.recipes import RECIPES
+from advfast.transfer.methods.fitting import fitted
+from advfast.transfer.methods.recipes import RECIPES
 
 
 def sizes(length, device="cpu", targets=1, accumulate=1, **changes):

@@ -11,8 +11,8 @@ from advfast.models.classifier import FrozenClassifier
 from advfast.models.generators import ResNetGenerator
 from advfast.ops import sample_views, sic_views
 from advfast.transfer import Classifier, evaluate, import_checkpoint
-from advfast.transfer.generator import Generator
-from advfast.transfer.recipes import make_recipe
+from advfast.transfer.generator.model import Generator
+from advfast.transfer.methods.recipes import make_recipe
 from advfast.transfer.train import METHODS
 from tests.toys import SIZE, colour_classifier, write_images
 

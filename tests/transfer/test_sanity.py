@@ -7,8 +7,9 @@ from advfast.errors import InputError
 from advfast.models.classifier import FrozenClassifier
 from advfast.models.preprocessing import Preprocessing
 from advfast.report.transfer import evaluation_text
-from advfast.transfer import Classifier, evaluate, sanity
-from advfast.transfer.store import read_evaluations, write_evaluations
+from advfast.transfer import Classifier, evaluate
+from advfast.transfer.evaluation import sanity
+from advfast.transfer.evaluation.store import read_evaluations, write_evaluations
 from tests.toys import Matcher, colour_classifier, write_images, write_patterns
 
 

@@ -8,7 +8,7 @@ from scipy.stats import ttest_rel
 
 from advfast.errors import InputError
 from advfast.transfer import paired_test, summarise
-from advfast.transfer.store import read_evaluations, write_evaluations
+from advfast.transfer.evaluation.store import read_evaluations, write_evaluations
 from tests.evaluations import made_up
 
 

@@ -6,7 +6,7 @@ from advfast.models.classifier import Classifier
 from advfast.models.ensemble import load_surrogate
 from advfast.models.windows import on_windows, takes_windows
 from advfast.transfer import evaluate
-from advfast.transfer.tiles import Tiles, random_windows
+from advfast.transfer.generator.tiles import Tiles, random_windows
 from tests.toys import SIZE, colour_classifier
 
 CPU = torch.device("cpu")

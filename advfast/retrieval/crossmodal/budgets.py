@@ -1,4 +1,4 @@
-"""What an attack may do to a query. Each turns a wish in [-1, 1] per entry into a valid query."""
+"""What an attack may do to a query. Each turns a direction in [-1, 1] into a valid query."""
 
 import math
 from dataclasses import dataclass
@@ -32,8 +32,8 @@ class Box:
             raise InputError("queries must be finite")
         return in_unit_range("queries", x) if self.bounded else x
 
-    def apply(self, x: Tensor, wish: Tensor) -> Tensor:
-        moved = x.add(wish, alpha=self.eps)
+    def apply(self, x: Tensor, direction: Tensor) -> Tensor:
+        moved = x.add(direction, alpha=self.eps)
         if self.pixels:  # with no budget of its own, this is the clamp below in one pass
             return smooth_project(moved, x, 1.0, sigma=None)
         return clamp(moved, 0.0, 1.0) if self.bounded else moved
@@ -68,8 +68,8 @@ class Words:
         flips = torch.zeros_like(x).scatter(1, best.indices, (best.values > threshold).to(x.dtype))
         return x + (1 - 2 * x) * (flips + (gain - gain.detach()))
 
-    def apply(self, x: Tensor, wish: Tensor) -> Tensor:
-        return self._flipped(x, (1 - 2 * x) * wish, 0)
+    def apply(self, x: Tensor, direction: Tensor) -> Tensor:
+        return self._flipped(x, (1 - 2 * x) * direction, 0)
 
     def from_scores(self, x: Tensor, scores: Tensor) -> Tensor:
         """Always spends the budget. Training regresses the scores on the direction of descent."""

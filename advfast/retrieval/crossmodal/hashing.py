@@ -30,8 +30,8 @@ from advfast.training.hardware import pick_device, pick_dtype
 from advfast.training.identity import probe, probe_images
 from advfast.training.job import CHECKPOINT_SECONDS, Plan, training_job
 from advfast.training.loop import Length, WholeBatch, cosine_decay
-from advfast.training.method import Done, Method
-from advfast.training.progress import progress as show
+from advfast.training.method import Method, Progress
+from advfast.training.progress import progress_bar
 from advfast.training.run import check_unused, open_run, settings_so_far
 
 KIND = "hashing"
@@ -120,12 +120,12 @@ class _Training(Method, WholeBatch):
 
     rate = staticmethod(cosine_decay)
 
-    def loss(self, batch: Sequence[Tensor], done: Done) -> Tensor:
+    def loss(self, batch: Sequence[Tensor], progress: Progress) -> Tensor:
         images, texts, labels = batch
         with autocast(images.device, self.dtype):
             features = self.in_pieces(self.backbone, images)
         image, text, labels = map(
-            ranks.joined, (self.head(features.float()), self.text(texts), labels)
+            ranks.all_gather, (self.head(features.float()), self.text(texts), labels)
         )
         similar = losses.share_a_label(labels, labels)
         return self.criterion(image, text, similar)
@@ -147,12 +147,12 @@ def _features(
     if count < ranks.count():
         raise InputError(f"{count} training rows are too few for {ranks.count()} ranks")
     own, used, parts = np.arange(count)[ranks.part(count)], [], []
-    with ranks.together(), show("encoding images", progress) as update:
+    with ranks.together(), progress_bar("encoding images", progress) as update:
         for rows, pixels in images.batches(chunks(own, batch_size_for(pairs, "image", device))):
             used += rows
             parts.append(extract(pixels / 255).float())
             update(len(used) / len(own), f"{count} rows")
-    return pairs.train[np.concatenate(ranks.gather(used))], ranks.joined(torch.cat(parts))
+    return pairs.train[np.concatenate(ranks.gather(used))], ranks.all_gather(torch.cat(parts))
 
 
 @torch.inference_mode(False)

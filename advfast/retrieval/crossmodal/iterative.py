@@ -82,13 +82,13 @@ def iterate(
     similar = share_a_label(labels, target.train_labels)
     clean = partial(target.relaxed, modality, x, softness)
     objective = OBJECTIVES[method](target, modality, clean, similar)
-    wish = torch.zeros_like(x, requires_grad=True)
-    adam = torch.optim.Adam([wish], ADAM_RATE, eps=1e-15, fused=True)
+    direction = torch.zeros_like(x, requires_grad=True)
+    adam = torch.optim.Adam([direction], ADAM_RATE, eps=1e-15, fused=True)
     best, lowest = x, x.new_full((len(x),), torch.inf)
     moved = torch.zeros(len(x), dtype=torch.bool, device=x.device)
     for done in range(counts[-1] + 1):
         with torch.enable_grad():
-            adversarial = budget.apply(x, wish)
+            adversarial = budget.apply(x, direction)
             loss = objective(target.relaxed(modality, adversarial, softness), adversarial - x)
         better = (loss < lowest).view(-1, *[1] * (x.dim() - 1))
         best, lowest = adversarial.detach().where(better, best), loss.detach().minimum(lowest)
@@ -103,14 +103,14 @@ def iterate(
             yield budget.as_saved(best, x)
         if done == counts[-1]:
             return
-        (wish.grad,) = torch.autograd.grad(loss, wish, torch.ones_like(loss))
+        (direction.grad,) = torch.autograd.grad(loss, direction, torch.ones_like(loss))
         if done < DOUBT:
-            moved |= wish.grad.flatten(1).any(1)
+            moved |= direction.grad.flatten(1).any(1)
         with torch.no_grad():
             # Words are ranked by their summed gradients: Adam or a clamp would tie them.
             if method == "pgd" or isinstance(budget, Words):
-                wish.sub_(budget.steepest(wish.grad), alpha=PGD_STEP)
+                direction.sub_(budget.steepest(direction.grad), alpha=PGD_STEP)
             else:
                 adam.step()
             if not isinstance(budget, Words):
-                wish.clamp_(-1, 1)
+                direction.clamp_(-1, 1)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from advfast.training.method import Done, ramp
+from advfast.training.method import Progress, ramp
 
 LABEL_FEATURES, _HIDDEN = 64, 256
 _SHARPEST = 6.0
@@ -71,14 +71,14 @@ class ImageGenerator(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args, **more)
 
 
-def sharpen(model: nn.Module, done: Done) -> None:
+def sharpen(model: nn.Module, progress: Progress) -> None:
     """Scale the image scores up over the second half of the training.
 
     Small scores keep tanh's gradient while the patterns form, and large ones spend the budget.
     """
     for module in model.modules():
         if isinstance(module, ImageGenerator):
-            module.sharpness.fill_(_SHARPEST ** ramp(done, 0.5, 1))
+            module.sharpness.fill_(_SHARPEST ** ramp(progress, 0.5, 1))
 
 
 class VectorGenerator(nn.Module):

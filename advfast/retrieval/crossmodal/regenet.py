@@ -32,7 +32,7 @@ from advfast.training.hardware import pick_device, pick_dtype
 from advfast.training.identity import probe
 from advfast.training.job import Plan, training_job
 from advfast.training.loop import WholeBatch, cosine_decay, faded
-from advfast.training.method import Done, Method, Updates
+from advfast.training.method import Method, Progress, Updates
 from advfast.training.run import open_run
 
 KIND = "regenet"
@@ -103,7 +103,7 @@ def _channels_last(module: nn.Module) -> None:
             layer.to(memory_format=torch.channels_last)
 
 
-class Training(Method, WholeBatch):
+class ReGeNetMethod(Method, WholeBatch):
     """Eq. 5 to 8 of the paper, in the reading that docs/departures.md gives."""
 
     compiles = ("_generator_loss",)
@@ -142,12 +142,12 @@ class Training(Method, WholeBatch):
 
     rate = staticmethod(cosine_decay)
 
-    def losses(self, batch: tuple[dict[str, Tensor], Tensor], done: Done) -> Updates:
+    def losses(self, batch: tuple[dict[str, Tensor], Tensor], progress: Progress) -> Updates:
         clean, labels = batch
-        clean = {m: _augmented(x, done) if x.dim() == 4 else x for m, x in clean.items()}
+        clean = {m: _augmented(x, progress) if x.dim() == 4 else x for m, x in clean.items()}
         if "text" in clean and self.bag_of_words:
             clean["text"] = _reworded(clean["text"], self.word_shares)
-        networks.sharpen(self.model, done)
+        networks.sharpen(self.model, progress)
         decoy, guide, slots = self.model.guidance(labels)
         fakes, features = {}, []
         for m, x in clean.items():
@@ -176,8 +176,8 @@ class Training(Method, WholeBatch):
     ) -> Tensor:
         graph = None
         if self.gcn:  # it links the samples of all ranks
-            nodes = self.gcn(ranks.joined(torch.cat(features, 1)), ranks.joined(guide))
-            graph = nodes, ranks.joined(labels)
+            nodes = self.gcn(ranks.all_gather(torch.cat(features, 1)), ranks.all_gather(guide))
+            graph = nodes, ranks.all_gather(labels)
         terms = []
         for m, fake in fakes.items():
             codes = self.in_pieces(partial(self.target.relaxed, m, softness=SOFTNESS), fake)
@@ -214,10 +214,10 @@ class Training(Method, WholeBatch):
         return loss.mean()
 
 
-def _augmented(images: Tensor, done: Done) -> Tensor:
+def _augmented(images: Tensor, progress: Progress) -> Tensor:
     """Random crops, flips and colours. A pattern would otherwise memorise its class's images."""
     params = sample_views(len(images), crop=_CROP, device=images.device)
-    return faded(sic_views(images, params).chunk(3)[1], _FADE, done)
+    return faded(sic_views(images, params).chunk(3)[1], _FADE, progress)
 
 
 def _reworded(texts: Tensor, shares: Tensor) -> Tensor:
@@ -341,7 +341,7 @@ def train_regenet(
             return
         order = job.remaining(shuffled(len(rows), settings.batch_size, seed))
         with seeded(seed, target.device):
-            training = Training(target, budgets, settings)
+            training = ReGeNetMethod(target, budgets, settings)
             job.train(
                 training,
                 starmap(batch, images.batches(order)) if images else map(batch, order),

@@ -23,7 +23,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Example:
+class TopResults:
     """A query with its top results. Each item is an image or a line of text."""
 
     title: str
@@ -39,7 +39,7 @@ class TaskResult:
     clean: float
     chance: float
     rows: list[Row]
-    examples: list[Example] = field(default_factory=list, repr=False, compare=False)
+    examples: list[TopResults] = field(default_factory=list, repr=False, compare=False)
 
     def share_of_drop(self, row: Row) -> float | None:
         """`row`'s drop in MAP over that of the strongest iterative row with the same labels."""

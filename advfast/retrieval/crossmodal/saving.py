@@ -12,7 +12,7 @@ from advfast.data.images import write_png
 from advfast.data.pairs import Pairs
 from advfast.ops.quantise import host_bytes
 from advfast.retrieval.crossmodal.inputs import OTHER
-from advfast.retrieval.crossmodal.results import Example
+from advfast.retrieval.crossmodal.results import TopResults
 from advfast.retrieval.crossmodal.target import Target
 from advfast.storage import write_whole
 
@@ -76,7 +76,7 @@ def _shown(target: Target, modality: str, row: int, x: Tensor | None = None) -> 
 @torch.no_grad()
 def example(
     target: Target, modality: str, row: int, x: Tensor, title: str, note: str = ""
-) -> Example:
+) -> TopResults:
     """The top results for `x`, a query made from `row`. `note` is put before a text query."""
     pairs, results = target.pairs, []
     for found in target.nearest(modality, target.exact[modality](x[None]), SHOWN)[0]:
@@ -84,4 +84,4 @@ def example(
         relevant = bool((pairs.labels[found] & pairs.labels[row]).any())
         results.append((_shown(target, OTHER[modality], found), classes, relevant))
     query = _shown(target, modality, row, x)
-    return Example(title, f"{note}{query}" if isinstance(query, str) else query, results)
+    return TopResults(title, f"{note}{query}" if isinstance(query, str) else query, results)

@@ -15,7 +15,7 @@ from advfast.retrieval.crossmodal.results import Row, TaskResult
 from advfast.retrieval.crossmodal.saving import QueryWriter, example, word_changes
 from advfast.retrieval.crossmodal.target import Target, batch_size_for, encode
 from advfast.retrieval.metrics import chance_map
-from advfast.training.progress import progress as show
+from advfast.training.progress import progress_bar
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class Task:
         codes: list[list[Tensor]] = [[] for _ in trial.counts]
         firsts: list[Tensor] = []
         totals = np.zeros((len(trial.counts), 2))
-        with show(
+        with progress_bar(
             f"{modality} queries, {trial.name}", self.progress and modality == "image"
         ) as update:
             for done, (rows, x) in enumerate(

@@ -16,7 +16,7 @@ from advfast.ops.uploads import upload
 from advfast.retrieval.crossmodal.inputs import MODALITIES, OTHER, Rows, chunks, load, vectors
 from advfast.retrieval.index import HammingIndex
 from advfast.training.hardware import pick_device, pick_dtype
-from advfast.training.progress import progress as show
+from advfast.training.progress import progress_bar
 
 NEIGHBOURS = 10
 _LEAST_SLOPE = 1e-7  # about where tanh's own rounds to 0
@@ -63,7 +63,9 @@ def encode(
     progress: bool,
 ) -> Tensor:
     batches, outputs = chunks(rows, batch_size_for(pairs, modality, device)), []
-    with show(f"encoding {modality}s", progress and vectors(pairs, modality) is None) as update:
+    with progress_bar(
+        f"encoding {modality}s", progress and vectors(pairs, modality) is None
+    ) as update:
         for done, batch in enumerate(load(pairs, modality, batches, size, device), 1):
             outputs.append(encoder(batch).float())
             update(done / len(batches), f"{len(rows)} rows")
@@ -112,7 +114,7 @@ class Target:
 
     def _frozen(self, encoders: Encoders, modality: str, dtype: torch.dtype) -> Encoder:
         encoder = getattr(encoders, modality)
-        module = encoder if isinstance(encoder, nn.Module) else _Function(encoder)
+        module = encoder if isinstance(encoder, nn.Module) else _AsModule(encoder)
         if vectors(self.pairs, modality) is not None:
             return frozen_copy(module).to(self.device)
         source = Classifier(module, encoders.size, encoders.mean, encoders.std, "the image encoder")
@@ -178,7 +180,7 @@ def _centred(encoder: Encoder, threshold: float, x: Tensor) -> Tensor:
     return encoder(x).float() - threshold
 
 
-class _Function(nn.Module):
+class _AsModule(nn.Module):
     def __init__(self, function: Encoder) -> None:
         super().__init__()
         self.function = function

@@ -9,7 +9,7 @@ from advfast.retrieval.crossmodal import ReGeNet, attack
 from advfast.retrieval.crossmodal.budgets import Box, Words
 from advfast.retrieval.crossmodal.decoys import Decoys
 from advfast.retrieval.crossmodal.losses import likelihood
-from advfast.retrieval.crossmodal.regenet import PULL, SOFTNESS, Settings, Training, _reworded
+from advfast.retrieval.crossmodal.regenet import PULL, SOFTNESS, ReGeNetMethod, Settings, _reworded
 
 
 def test_decoys_are_disjoint_from_every_label_set():
@@ -25,16 +25,20 @@ def test_decoys_are_disjoint_from_every_label_set():
 @pytest.mark.parametrize("seed", range(5))
 def test_word_budgets_hold(seed):
     torch.manual_seed(seed)
-    x, wish, budget = (torch.rand(20, 9) < 0.4).float(), torch.randn(20, 9), Words(3 * seed + 1)
-    for result in (budget.apply(x, wish), budget.from_scores(x, wish)):
+    x, direction, budget = (
+        (torch.rand(20, 9) < 0.4).float(),
+        torch.randn(20, 9),
+        Words(3 * seed + 1),
+    )
+    for result in (budget.apply(x, direction), budget.from_scores(x, direction)):
         assert set(result.unique().tolist()) <= {0, 1}
         assert 0 < (result != x).sum(1).max() <= budget.count
-    assert torch.equal(budget.apply(x, 0 * wish), x)
+    assert torch.equal(budget.apply(x, 0 * direction), x)
 
 
 def test_losses_follow_their_formulas(target):
     budget, rows = Box(0.5, bounded=True), target.pairs.train[:6]
-    training = Training(target, {"text": budget}, Settings(gamma=2, phi=3))
+    training = ReGeNetMethod(target, {"text": budget}, Settings(gamma=2, phi=3))
     (x,), y = target.load("text", [rows]), target.labels(rows)
     training.bag_of_words = False  # so that the texts go in as they are
     critic_loss, generator_loss = (loss for _, loss, _ in training.losses(({"text": x}, y), 1.0))

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from advfast.training.method import Done
+from advfast.training.method import Progress
 from advfast.transfer.method import GeneratorMethod, cross_entropy
 
 
 class Cda(GeneratorMethod):
-    def loss(self, batch: Tensor, done: Done) -> Tensor:
-        clean = self.shown(batch, done)
+    def loss(self, batch: Tensor, progress: Progress) -> Tensor:
+        clean = self.shown(batch, progress)
         with torch.no_grad():
             before = self.surrogate(clean).float()
         change, predicted = self.surrogate(self.generated(clean)) - before, before.argmax(1)

@@ -12,10 +12,10 @@ from advfast.engine.frozen import freeze
 from advfast.errors import InputError
 from advfast.training.hardware import pick_device
 from advfast.training.run import open_run
-from advfast.transfer.adversary import Adversary
-from advfast.transfer.generator import Generator
-from advfast.transfer.recipes import Recipe
-from advfast.transfer.targets import Target, listing, only_target, target_index
+from advfast.transfer.attacks.adversary import Adversary
+from advfast.transfer.generator.model import Generator
+from advfast.transfer.methods.recipes import Recipe
+from advfast.transfer.targets import TargetLike, listing, only_target, target_index
 
 KIND = "transfer"
 IMPORTED = "imported"  # the recipe of a published generator
@@ -55,7 +55,7 @@ class Attack(Adversary):
     def target(self) -> int | None:  # type: ignore[override]
         return only_target(self.name, self.aims)
 
-    def aimed(self, target: Target) -> Self:
+    def aimed(self, target: TargetLike) -> Self:
         """The same generator, for this one of its targets."""
         index = target_index(target, self.classes)
         if index not in self.targets:

@@ -9,9 +9,9 @@ from advfast.models.classifier import ClassifierLike, FrozenClassifier
 from advfast.models.weights import load_weights
 from advfast.training import ranks
 from advfast.training.run import check_empty, new_run
-from advfast.transfer.attack import IMPORTED, KIND, Attack
-from advfast.transfer.generator import Generator
-from advfast.transfer.recipes import make_recipe
+from advfast.transfer.attacks.trained import IMPORTED, KIND, Attack
+from advfast.transfer.generator.model import Generator
+from advfast.transfer.methods.recipes import make_recipe
 from advfast.transfer.surrogates import describe
 from advfast.transfer.targets import target_index
 

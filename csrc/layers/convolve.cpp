@@ -279,7 +279,7 @@ void pack_weights(const Layer& layer, int threads) {
 }  // namespace
 
 template <>
-void correlate<kLevel>(const Layer& layer, Launch launch) {
+void convolve<kLevel>(const Layer& layer, Launch launch) {
   if (layer.winograd == 4) return winograd<float, 4>(layer, launch);
   with_type(launch,
             [&]<class T>(T) { (layer.winograd ? winograd<T, 2> : direct<T>)(layer, launch); });

@@ -11,10 +11,10 @@ from advfast.errors import InputError
 from advfast.models.classifier import FrozenClassifier
 from advfast.models.ensemble import Surrogate
 from advfast.ops.precision import autocast
-from advfast.training.method import Done, Updates
-from advfast.transfer.generator import Generator
+from advfast.training.method import Progress, Updates
+from advfast.transfer.generator.model import Generator
 from advfast.transfer.method import GeneratorMethod, cross_entropy, per_row
-from advfast.transfer.recipes import Recipe
+from advfast.transfer.methods.recipes import Recipe
 
 GENERATOR_UPDATES = 4
 _APART = 0.01  # the relative noise on the second copy: equal copies would stay equal
@@ -55,11 +55,11 @@ class M3d(GeneratorMethod):
         with autocast(images.device, self.surrogate.dtype):
             return [self.through(model, normalised).float() for model in self.copies]
 
-    def losses(self, batch: tuple[Tensor, Tensor, Tensor], done: Done) -> Updates:
+    def losses(self, batch: tuple[Tensor, Tensor, Tensor], progress: Progress) -> Updates:
         """Means over the three views are tripled, which gives the sum of each view's mean."""
         assert self.target is not None
         clean, examples, labels = batch
-        views = self.views(self.shown(clean, done))
+        views = self.views(self.shown(clean, progress))
         for _ in range(GENERATOR_UPDATES):
             first, second = self._logits(self.generated(views))
             fooling = cross_entropy(first, self.target) + cross_entropy(second, self.target)

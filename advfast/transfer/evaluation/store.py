@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from advfast.storage import digest, read_versioned, write_whole
-from advfast.transfer.results import Evaluation
+from advfast.transfer.evaluation.results import Evaluation
 
 FORMAT_VERSION, FOLDER = 1, "evaluations"
 

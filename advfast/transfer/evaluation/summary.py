@@ -10,7 +10,7 @@ import numpy as np
 from scipy.stats import ttest_1samp
 
 from advfast.errors import InputError
-from advfast.transfer.results import Evaluation, VictimResult
+from advfast.transfer.evaluation.results import Evaluation, VictimResult
 
 
 class Setting(NamedTuple):

@@ -28,15 +28,15 @@ from advfast.storage import digest
 from advfast.training import ranks
 from advfast.training.hardware import pick_dtype
 from advfast.training.identity import folder_fingerprint
-from advfast.training.progress import progress as show
-from advfast.transfer import sanity
-from advfast.transfer.adversary import Adversary
+from advfast.training.progress import progress_bar
+from advfast.transfer.attacks.adversary import Adversary
+from advfast.transfer.attacks.iterative import Iterative
 from advfast.transfer.defences import Defence, load_defences
+from advfast.transfer.evaluation import sanity
+from advfast.transfer.evaluation.overlap import trained_on
+from advfast.transfer.evaluation.quality import MEASURES, Quality
+from advfast.transfer.evaluation.results import Evaluation, Example, Rate, VictimResult
 from advfast.transfer.generate import default_batch_size
-from advfast.transfer.iterative import Iterative
-from advfast.transfer.overlap import trained_on
-from advfast.transfer.quality import MEASURES, Quality
-from advfast.transfer.results import Evaluation, Example, Rate, VictimResult
 from advfast.transfer.surrogates import is_surrogate, preprocessing_of
 from advfast.transfer.targets import target_name
 
@@ -235,7 +235,10 @@ class Scorer:
         batches = in_order(len(self.folder), count)
         batches = batches[ranks.part(len(batches))]
         loaded = indexed_batches(self._read, batches, size, skip=self.skip_unreadable)
-        with show(f"scoring {title}", self.progress) as update, seeded(self.seed, self.device):
+        with (
+            progress_bar(f"scoring {title}", self.progress) as update,
+            seeded(self.seed, self.device),
+        ):
             for batch, clean in loaded:
                 clean, start = clean.to(self.device), time.perf_counter()
                 pixels = source(batch, clean).to(self.device) if source else clean

@@ -9,8 +9,8 @@ from advfast.data.loader import in_order, load_batches
 from advfast.errors import InputError
 from advfast.models.ensemble import Surrogate
 from advfast.ops import cosine_loss
-from advfast.transfer.generator import Generator
-from advfast.transfer.tiles import Tiles
+from advfast.transfer.generator.model import Generator
+from advfast.transfer.generator.tiles import Tiles
 
 _CANDIDATES = 32
 

@@ -11,7 +11,7 @@ import torch
 from advfast.training import ranks
 from advfast.training.loop import Length
 from advfast.training.run import CHECKPOINT, read_settings
-from advfast.transfer.recipes import SCALED, Recipe
+from advfast.transfer.methods.recipes import SCALED, Recipe
 
 # Images a minute against ResNet-50. The GPU's figure is an estimate; only its root counts.
 _PER_THREAD, _PER_GPU = 1500, 90_000

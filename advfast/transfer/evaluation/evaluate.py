@@ -13,12 +13,12 @@ from advfast.errors import InputError
 from advfast.models.ensemble import Classifiers
 from advfast.ops.quantise import budget_levels
 from advfast.training.hardware import pick_device
-from advfast.transfer.adversary import DEFAULT_EPS
-from advfast.transfer.iterative import Iterative
-from advfast.transfer.lookup import AttackLike, as_attacks
-from advfast.transfer.results import Evaluation
-from advfast.transfer.scorer import Scorer, load_victims
-from advfast.transfer.targets import UNSET, Targets, Unset, only_target
+from advfast.transfer.attacks.adversary import DEFAULT_EPS
+from advfast.transfer.attacks.iterative import Iterative
+from advfast.transfer.attacks.lookup import AttackLike, as_attacks
+from advfast.transfer.evaluation.results import Evaluation
+from advfast.transfer.evaluation.scorer import Scorer, load_victims
+from advfast.transfer.targets import UNSET, TargetsLike, Unset, only_target
 
 
 @torch.inference_mode(False)
@@ -35,7 +35,7 @@ def evaluate(
     max_images: int | None = None,
     skip_unreadable: bool = False,
     check_accuracy: bool = True,
-    target: Targets | Unset = UNSET,
+    target: TargetsLike | Unset = UNSET,
     surrogate: Classifiers | None = None,
     iterations: int | None = None,
     seed: int = 0,

@@ -7,7 +7,7 @@ from torch import Tensor
 from advfast.ops import cosine_loss, sic_views
 from advfast.ops.checks import can_read
 from advfast.ops.sample_views import COLUMNS
-from advfast.training.method import Done
+from advfast.training.method import Progress
 from advfast.transfer.method import GeneratorMethod, Loss, cross_entropy, log_odds_against, per_row
 
 LOSSES: dict[str, Loss] = {
@@ -24,8 +24,8 @@ def _margin(logits: Tensor, classes: int | Tensor) -> Tensor:
 class Cbla(GeneratorMethod):
     conditional = True
 
-    def loss(self, batch: Tensor, done: Done) -> Tensor:
-        clean = self.shown(batch, done)
+    def loss(self, batch: Tensor, progress: Progress) -> Tensor:
+        clean = self.shown(batch, progress)
         slots = self.slots(clean)
         adversarial = self.generated(clean, slots)
         logits = (self._on_views if self.recipe.views == "sic" else self.surrogate)(adversarial)

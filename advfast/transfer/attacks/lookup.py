@@ -11,11 +11,11 @@ from advfast.models.ensemble import Classifiers, Surrogate, load_surrogate
 from advfast.models.preprocessing import DEFAULT_SIZE
 from advfast.training.hardware import pick_dtype
 from advfast.training.run import SETTINGS
-from advfast.transfer import controls, iterative
-from advfast.transfer.adversary import Adversary
-from advfast.transfer.attack import Attack
+from advfast.transfer.attacks import controls, iterative
+from advfast.transfer.attacks.adversary import Adversary
+from advfast.transfer.attacks.trained import Attack
 from advfast.transfer.surrogates import NO_SURROGATE, describe, is_surrogate, preprocessing_of
-from advfast.transfer.targets import UNSET, Targets, Unset, target_indices
+from advfast.transfer.targets import UNSET, TargetsLike, Unset, target_indices
 
 UNTRAINED = (*iterative.METHODS, *controls.METHODS)
 
@@ -41,7 +41,7 @@ def untrained(
 def as_attacks(
     runs: Sequence[AttackLike],
     device: torch.device,
-    target: Targets | Unset = UNSET,
+    target: TargetsLike | Unset = UNSET,
     surrogate: Classifiers | None = None,
     iterations: int | None = None,
     seed: int = 0,
@@ -100,7 +100,7 @@ def _open_choice(run: Adversary) -> bool:
     return isinstance(run, Attack) and len(run.aims) > 1
 
 
-def _aimed(run: Adversary, target: Targets) -> list[Adversary]:
+def _aimed(run: Adversary, target: TargetsLike) -> list[Adversary]:
     if isinstance(run, Attack):
         chosen = run.aims if target is None else target_indices(target, run.classes)
         return [run.aimed(index) for index in chosen]

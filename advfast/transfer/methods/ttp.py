@@ -6,7 +6,7 @@ from torch import Tensor
 
 from advfast.training import ranks
 from advfast.training.loop import WholeBatch
-from advfast.training.method import Done
+from advfast.training.method import Progress
 from advfast.transfer.method import GeneratorMethod
 
 
@@ -28,11 +28,11 @@ class Ttp(GeneratorMethod, WholeBatch):
         logits = self.surrogate(self.generated(self.views(clean))).float()
         return torch.stack(logits.chunk(3), dim=1)
 
-    def loss(self, batch: tuple[Tensor, Tensor], done: Done) -> Tensor:
+    def loss(self, batch: tuple[Tensor, Tensor], progress: Progress) -> Tensor:
         clean, examples = batch
         with torch.no_grad():
-            real = ranks.joined(self.whole(examples).float())
-        logits = ranks.joined(self.in_pieces(self._logits, self.shown(clean, done)))
+            real = ranks.all_gather(self.whole(examples).float())
+        logits = ranks.all_gather(self.in_pieces(self._logits, self.shown(clean, progress)))
         plain, *others = views = logits.unbind(1)
         terms = [_two_way_kl(view, real) for view in views]
         terms += [_two_way_kl(_cosines(plain, view), _cosines(real, real)) for view in others]

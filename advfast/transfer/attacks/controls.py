@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from advfast.ops.uploads import upload
-from advfast.transfer.adversary import Adversary, draws_for
+from advfast.transfer.attacks.adversary import Adversary, draws_for
 from advfast.transfer.targets import target_index
 
 METHODS = ("clean", "noise")

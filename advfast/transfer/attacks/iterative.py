@@ -12,7 +12,7 @@ from advfast.models.outputs import check_finite
 from advfast.ops.seeds import seeded
 from advfast.ops.uploads import upload
 from advfast.training.hardware import pick_device, pick_dtype
-from advfast.transfer.adversary import Adversary
+from advfast.transfer.attacks.adversary import Adversary
 from advfast.transfer.defences import NO_DEFENCE, Defence, resize_and_pad
 from advfast.transfer.method import log_odds_against
 from advfast.transfer.surrogates import check_gradient, describe, no_gradient

@@ -1,0 +1,1 @@
+"""What makes adversarial images: trained runs, iterative methods and controls."""

@@ -1,0 +1,1 @@
+"""Scoring attacks on victims, and the results."""

@@ -1,0 +1,1 @@
+"""The generator: from clean images to adversarial ones within a budget."""

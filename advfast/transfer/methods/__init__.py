@@ -1,0 +1,1 @@
+"""The generative methods, each its networks and a loss, and their recipes."""
