@@ -29,8 +29,11 @@ def test_transformers_models_keep_their_own_preprocessing(tmp_path, processor):
         part.save_pretrained(tmp_path)
     pixels = np.random.default_rng(0).integers(0, 256, (32, 32, 3), dtype=np.uint8)
     expected = model(**prepare(Image.fromarray(pixels), return_tensors="pt")).logits
-    ours = FrozenClassifier(str(tmp_path), CPU)(torch.tensor(pixels).permute(2, 0, 1)[None] / 255)
-    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+    images = torch.tensor(pixels).permute(2, 0, 1)[None] / 255
+    bare = hf.AutoModelForImageClassification.from_pretrained(tmp_path)
+    for source in (str(tmp_path), bare, torch.nn.DataParallel(bare)):
+        ours = FrozenClassifier(source, CPU)(images)
+        torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
 
     model.vit.save_pretrained(tmp_path)
     with pytest.raises(InputError, match="no weights for classifier"):
@@ -44,3 +47,12 @@ def test_an_ensemble_is_the_mean_of_its_members():
     normalised = (images - torch.tensor([0.1, 0.2, 0.3])[:, None, None]) / 2
     expected = (first(normalised) + second(images)) / 2
     torch.testing.assert_close([ensemble(images), ensemble.logits(normalised)], [expected] * 2)
+
+
+def test_a_bare_model_without_a_processor_must_state_its_preprocessing():
+    hf = pytest.importorskip("transformers")
+    model = hf.ResNetForImageClassification(hf.ResNetConfig(hidden_sizes=[4], depths=[1])).eval()
+    with pytest.raises(InputError, match="state its preprocessing"):
+        FrozenClassifier(model, CPU)
+    images, stated = torch.rand(2, 3, 32, 32), Classifier(model, 32, 0.5, 0.5)
+    torch.testing.assert_close(FrozenClassifier(stated, CPU)(images), model(2 * images - 1).logits)
