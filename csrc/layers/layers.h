@@ -1,5 +1,5 @@
 // The layers of a convolutional network on channels-last maps, in fp32 or bf16, for x86.
-// advfast/ops/layers.py plans them, and Python owns every buffer.
+// advfast/engine plans them, and Python owns every buffer.
 #pragma once
 
 #include <array>
