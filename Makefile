@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS ?= dev
 
-.PHONY: build demo test lint bench sanitize gpu-check gpu-rehearse FORCE
+.PHONY: build demo test test-slow lint bench sanitize gpu-check gpu-rehearse FORCE
 
 # Rewritten only when EXTRAS changes.
 .venv/extras: FORCE
@@ -24,8 +24,13 @@ build: .venv/installed
 demo: build
 	$(BIN)/advfast demo
 
+# A process for each core, with one thread each. A file stays in one, which makes its fixtures once.
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=logical --maxprocesses=8 --dist=loadfile
 test: build
-	$(BIN)/pytest -q
+	$(PYTEST) -m 'not slow'
+
+test-slow: build
+	$(PYTEST) -m slow
 
 lint: .venv/installed
 	$(BIN)/ruff check .
