@@ -68,6 +68,7 @@ def _pipeline(size: int, on_gpu: bool) -> Any:
         output_type=types.DALIImageType.RGB,
         adjust_orientation=False,
         jpeg_fancy_upsampling=True,  # as Pillow's libjpeg does
+        hw_decoder_load=0,  # or a share of each batch goes to a decoder that gives other pixels
     )
     images = fn.resize(
         images,
