@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 import sys
 import warnings
 from contextlib import redirect_stdout
@@ -52,7 +51,8 @@ def _problem(error: Exception) -> str | None:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     if isinstance(error, InputError | OSError | FloatingPointError):
         return str(error)
-    # torch's allocators raise a RuntimeError.
-    if isinstance(error, MemoryError) or re.search("out of memory|allocate memory", str(error)):
+    from advfast.ops.pieces import is_out_of_memory
+
+    if is_out_of_memory(error):
         return f"out of memory: try a smaller --batch-size or size ({str(error)[:200]})"
     return None

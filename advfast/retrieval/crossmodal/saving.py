@@ -10,6 +10,7 @@ from torch import Tensor
 
 from advfast.data.images import write_png
 from advfast.data.pairs import Pairs
+from advfast.ops.precision import ieee_fp32
 from advfast.ops.quantise import host_bytes
 from advfast.retrieval.crossmodal.inputs import OTHER
 from advfast.retrieval.crossmodal.results import TopResults
@@ -74,6 +75,7 @@ def _shown(target: Target, modality: str, row: int, x: Tensor | None = None) -> 
 
 
 @torch.no_grad()
+@ieee_fp32()
 def example(
     target: Target, modality: str, row: int, x: Tensor, title: str, note: str = ""
 ) -> TopResults:

@@ -3,12 +3,15 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from advfast.ops.pieces import Pieces
+from advfast.ops.precision import ieee_fp32
 from advfast.retrieval.crossmodal.budgets import Budget, Words
 from advfast.retrieval.crossmodal.inputs import chunks
 from advfast.retrieval.crossmodal.results import Row, TaskResult
@@ -96,25 +99,38 @@ class Task:
         batches = chunks(self.queries, batch_size_for(target.pairs, modality, target.device))
         stem = self.out / f"{modality}-{trial.name}"
         writer = QueryWriter(stem, target.pairs, isinstance(self.budget, Words))
-        codes: list[list[Tensor]] = [[] for _ in trial.counts]
+        codes: list[list[Tensor]] = []  # of each piece, at each count
         firsts: list[Tensor] = []
         totals = np.zeros((len(trial.counts), 2))
+
+        def attack(rows: np.ndarray, x: Tensor, piece: slice) -> tuple[list[Tensor], np.ndarray]:
+            rows, x = rows[piece], x[piece]
+            if not firsts and trial.counts[0] <= 10:  # the first call also sets kernels up
+                next(self._attack(trial, rows, x))
+            found, sums = [], []
+            for adversarial, seconds in self._attack(trial, rows, x):
+                with ieee_fp32():
+                    found.append(target.exact[modality](adversarial))
+                sums.append((perceptibility(adversarial, x).sum().item(), seconds))
+            writer.add(rows, x, adversarial)
+            if not firsts:
+                firsts.append(adversarial[0])
+            return found, np.array(sums)
+
+        pieces = Pieces()
         with progress_bar(
             f"{modality} queries, {trial.name}", self.progress and modality == "image"
         ) as update:
             for done, (rows, x) in enumerate(
                 zip(batches, target.load(modality, batches), strict=True)
             ):
-                if not done and trial.counts[0] <= 10:  # the first call also sets kernels up
-                    next(self._attack(trial, rows, x))
-                for index, (adversarial, seconds) in enumerate(self._attack(trial, rows, x)):
-                    codes[index].append(target.exact[modality](adversarial))
-                    totals[index] += perceptibility(adversarial, x).sum().item(), seconds
-                writer.add(rows, x, adversarial)
-                firsts = firsts or [adversarial[0]]
+                for found, sums in pieces(partial(attack, rows, x), len(rows)):
+                    codes.append(found)
+                    totals += sums
                 update((done + 1) / len(batches), f"{len(self.queries)} queries")
         writer.close()
-        scores = [target.score(modality, torch.cat(parts), self.queries) for parts in codes]
+        by_count = zip(*codes, strict=True)
+        scores = [target.score(modality, torch.cat(parts), self.queries) for parts in by_count]
         means = (totals / len(self.queries)).tolist()
         return [
             Row(trial.method, trial.labels, count, score, *mean)

@@ -12,6 +12,8 @@ from advfast.data.pairs import Pairs
 from advfast.engine.frozen import frozen_copy
 from advfast.errors import InputError
 from advfast.models.classifier import Classifier, FrozenClassifier
+from advfast.ops.pieces import Pieces
+from advfast.ops.precision import ieee_fp32
 from advfast.ops.uploads import upload
 from advfast.retrieval.crossmodal.inputs import MODALITIES, OTHER, Rows, chunks, load, vectors
 from advfast.retrieval.index import HammingIndex
@@ -53,6 +55,7 @@ def batch_size_for(pairs: Pairs, modality: str, device: torch.device) -> int:
 
 
 @torch.no_grad()
+@ieee_fp32()
 def encode(
     encoder: Encoder,
     pairs: Pairs,
@@ -62,12 +65,18 @@ def encode(
     device: torch.device,
     progress: bool,
 ) -> Tensor:
-    batches, outputs = chunks(rows, batch_size_for(pairs, modality, device)), []
+    batches = chunks(rows, batch_size_for(pairs, modality, device))
+    outputs: list[Tensor] = []
+    pieces = Pieces()
+
+    def encoded(batch: Tensor, piece: slice) -> Tensor:
+        return encoder(batch[piece]).float()
+
     with progress_bar(
         f"encoding {modality}s", progress and vectors(pairs, modality) is None
     ) as update:
         for done, batch in enumerate(load(pairs, modality, batches, size, device), 1):
-            outputs.append(encoder(batch).float())
+            outputs += pieces(partial(encoded, batch), len(batch))
             update(done / len(batches), f"{len(rows)} rows")
     return torch.cat(outputs)
 

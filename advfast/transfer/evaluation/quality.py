@@ -5,9 +5,11 @@ from torch import Tensor
 
 from advfast.engine.frozen import freeze
 from advfast.models.classifier import load_timm
+from advfast.ops.precision import ieee_fp32
 
 MEASURES = ("ssim", "lpips", "l2")
 LPIPS_BACKBONE = "vgg16.tv_in1k"
+_PIXELS = 4 * 224**2  # measured at once: LPIPS holds about 2.5 kB for each
 
 
 class Quality:
@@ -27,8 +29,13 @@ class Quality:
         self.lpips.to(device)
 
     @torch.no_grad()
+    @ieee_fp32()
     def __call__(self, adversarial: Tensor, clean: Tensor) -> Tensor:
         """(N, 3) `MEASURES` of images in [0, 1]."""
+        most = max(_PIXELS // clean[0, 0].numel(), 1)
+        return torch.cat(list(map(self._measure, adversarial.split(most), clean.split(most))))
+
+    def _measure(self, adversarial: Tensor, clean: Tensor) -> Tensor:
         from torchmetrics.functional.image import structural_similarity_index_measure
 
         _, local = structural_similarity_index_measure(

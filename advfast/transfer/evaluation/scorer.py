@@ -6,6 +6,7 @@ import time
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,8 @@ from advfast.errors import InputError
 from advfast.models.classifier import WITH_BACKGROUND, FrozenClassifier
 from advfast.models.ensemble import Classifiers, listed
 from advfast.models.outputs import check_finite
+from advfast.ops.pieces import Pieces
+from advfast.ops.precision import ieee_fp32
 from advfast.ops.quantise import budget_levels
 from advfast.ops.seeds import seed_all, seeded
 from advfast.storage import digest
@@ -160,6 +163,7 @@ class Scorer:
             self._clean[size] = found
         return self._clean[size]
 
+    @ieee_fp32()
     def _check_fit(self, found: _Pass, size: int, labels: list[int]) -> None:
         def load(side: int, places: Sequence[int]) -> Tensor:
             read = self._read if side == size else self.folder.read
@@ -228,33 +232,39 @@ class Scorer:
         self, title: str, size: int, source: Source | None, defences: list[Defence]
     ) -> dict[str, Any]:
         """This rank's images, as plain lists with an item for each."""
-        rows: list[int] = []
-        first: list[str] = []
-        predictions, measures, seconds = [], [], 0.0
+        own: dict[str, Any] = {"rows": [], "predictions": [], "measures": [], "first": []}
+        own["seconds"] = 0.0
         count = self.batch_size or default_batch_size(self.device, size)
         batches = in_order(len(self.folder), count)
         batches = batches[ranks.part(len(batches))]
         loaded = indexed_batches(self._read, batches, size, skip=self.skip_unreadable)
+
+        def score(batch: Sequence[int], stored: Tensor, piece: slice) -> dict[str, Any]:
+            rows, clean, start = batch[piece], stored[piece].to(self.device), time.perf_counter()
+            pixels = source(rows, clean).to(self.device) if source else clean
+            seconds = time.perf_counter() - start  # `quantise` has waited for the device
+            images = pixels / 255
+            # What a snapshot gets wrong may show only once it has seen other images.
+            compare = not own["rows"] or rows[-1] == batches[-1][-1]
+            predictions = self._predict(images, defences, rows[0], compare)
+            measures = self.quality(images, clean / 255).tolist() if self.quality and source else []
+            first = [] if own["rows"] else [_png(clean[0]), _png(pixels[0])]
+            found = {"rows": rows, "predictions": predictions, "measures": measures}
+            return found | {"seconds": seconds, "first": first}
+
+        pieces = Pieces()
         with (
             progress_bar(f"scoring {title}", self.progress) as update,
             seeded(self.seed, self.device),
         ):
             for batch, clean in loaded:
-                clean, start = clean.to(self.device), time.perf_counter()
-                pixels = source(batch, clean).to(self.device) if source else clean
-                seconds += time.perf_counter() - start  # `quantise` has waited for the device
-                images = pixels / 255
-                # What a snapshot gets wrong may show only once it has seen other images.
-                compare = not rows or batch[-1] == batches[-1][-1]
-                predictions += self._predict(images, defences, batch[0], compare)
-                if self.quality and source:
-                    measures += self.quality(images, clean / 255).tolist()
-                first = first or [_png(clean[0]), _png(pixels[0])]
-                rows += batch
-                update((rows[-1] + 1) / batches[-1].stop, f"{len(self.folder)} images")
-        found = {"rows": rows, "predictions": predictions, "measures": measures}
-        return found | {"seconds": seconds, "first": first}
+                for found in pieces(partial(score, batch, clean), len(batch)):
+                    for key, items in found.items():
+                        own[key] += items
+                update((batch[-1] + 1) / batches[-1].stop, f"{len(self.folder)} images")
+        return own
 
+    @ieee_fp32()
     def _predict(
         self, images: Tensor, defences: list[Defence], start: int, compare: bool
     ) -> list[list[list[int]]]:
