@@ -63,6 +63,16 @@ def _avg_pool1d(
     return avg_pool2d(input.unsqueeze(-2), *settings).squeeze(-2)
 
 
+_POOLS: dict[Any, Any] = {F.avg_pool2d: avg_pool2d, F.avg_pool1d: _avg_pool1d}
+
+
+class RightPools(TorchFunctionMode):
+    """For a network that trains in channels-last, and so is not frozen."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _POOLS.get(func, func)(*args, **(kwargs or {}))
+
+
 class _FrozenConvolution(torch.autograd.Function):
     """Torch's keeps its input for the backward pass, though only the shape is used.
 
@@ -116,10 +126,6 @@ class UnderCompile(TorchFunctionMode):
             if self.channels_last and len(args) > 1:
                 args = (args[0], args[1].contiguous(memory_format=torch.channels_last), *args[2:])
             return _conv2d(*args, **kwargs)
-        if func is F.avg_pool2d:
-            return avg_pool2d(*args, **kwargs)
-        if func is F.avg_pool1d:
-            return _avg_pool1d(*args, **kwargs)
         if self.channels_last and func in (Tensor.view, Tensor.view_as):
             args = (args[0].contiguous(), *args[1:])
-        return func(*args, **kwargs)
+        return _POOLS.get(func, func)(*args, **kwargs)

@@ -16,6 +16,7 @@ from torch.optim import AdamW, Optimizer
 from advfast.data.loader import check_batch_size, shuffled
 from advfast.data.pairs import Pairs, load_pairs
 from advfast.data.training import TrainingImages, pick_decoder
+from advfast.engine.workarounds import RightPools
 from advfast.errors import InputError
 from advfast.models.classifier import FrozenClassifier, load_timm
 from advfast.ops.precision import autocast
@@ -120,10 +121,14 @@ class _Training(Method, WholeBatch):
 
     rate = staticmethod(cosine_decay)
 
+    def _features(self, images: Tensor) -> Tensor:
+        with RightPools():
+            return self.backbone(images)
+
     def loss(self, batch: Sequence[Tensor], progress: Progress) -> Tensor:
         images, texts, labels = batch
         with autocast(images.device, self.dtype):
-            features = self.in_pieces(self.backbone, images)
+            features = self.in_pieces(self._features, images)
         image, text, labels = map(
             ranks.all_gather, (self.head(features.float()), self.text(texts), labels)
         )

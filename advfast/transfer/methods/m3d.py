@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.optim import SGD
 
 from advfast.engine.frozen import frozen_copy
+from advfast.engine.workarounds import RightPools
 from advfast.errors import InputError
 from advfast.models.classifier import FrozenClassifier
 from advfast.models.ensemble import Surrogate
@@ -52,7 +53,7 @@ class M3d(GeneratorMethod):
 
     def _logits(self, images: Tensor) -> list[Tensor]:
         normalised = self.normalise(images).contiguous(memory_format=self.layout)
-        with autocast(images.device, self.surrogate.dtype):
+        with autocast(images.device, self.surrogate.dtype), RightPools():
             return [self.through(model, normalised).float() for model in self.copies]
 
     def losses(self, batch: tuple[Tensor, Tensor, Tensor], progress: Progress) -> Updates:
