@@ -26,6 +26,7 @@ _lazy_clone = _find("torch", "_lazy_clone")
 
 is_write_protected: Callable[[Tensor], bool] = _find("torch._C", "_is_cow_tensor", lambda _: False)
 DispatchMode: Any = _find("torch.utils._python_dispatch", "TorchDispatchMode", object)
+end_graph_allocations = _find("torch._C", "_cuda_endAllocateToPool", lambda *_: None)
 runtime_assert: Callable[[Tensor, str], None] = _find("torch", "_assert_async", lambda *_: None)
 traced_assert: Callable[[Any, str], None] | None = _find("torch", "_assert")
 
@@ -52,11 +53,12 @@ def write_protect(tensor: Tensor) -> bool:
 
 def storage_id(tensor: Tensor) -> int:
     """Tells memory apart even for fake tensors, which have no address."""
-    return tensor.untyped_storage()._cdata
+    storage = tensor.untyped_storage()
+    return getattr(storage, "_cdata", None) or storage.data_ptr()
 
 
 def mutates(op: Any) -> bool:
-    return op._schema.is_mutable
+    return op._schema.is_mutable if hasattr(op, "_schema") else True
 
 
 def _tables(holder: Any, *endings: str) -> list[dict[Any, Any]]:

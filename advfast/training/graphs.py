@@ -3,9 +3,12 @@
 import gc
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Protocol, TypeVar
 
 import torch
+
+from advfast.torch_internals import end_graph_allocations
 
 _T = TypeVar("_T")
 _AHEAD = 4  # steps in the queue: enough to keep a GPU busy, and few enough to trust the clock
@@ -16,7 +19,10 @@ class Graphs(Protocol):
         """Every step goes through this, recorded or not."""
 
     def record(self, work: Callable[[], _T]) -> tuple[_T, Callable[[], None]]:
-        """Do `work` once. Returns its tensors, and a function that does it again into them."""
+        """Do `work` once. Returns its tensors, and a function that does it again into them.
+
+        If it raises, `work` may be done without a graph.
+        """
 
 
 class CudaGraphs:
@@ -38,9 +44,18 @@ class CudaGraphs:
 
     def record(self, work: Callable[[], _T]) -> tuple[_T, Callable[[], None]]:
         gc.collect()  # an old graph that was freed within the capture would end it
-        graph = torch.cuda.CUDAGraph()
-        # The loader's thread goes on allocating and copying, which the default mode forbids.
-        with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
-            result = work()
+        graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+        draws = torch.cuda.default_generators[self._stream.device.index]
+        before = draws.clone_state()
+        try:
+            # The loader's thread goes on allocating and copying, which the default mode forbids.
+            with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+                result = work()
+        except Exception:
+            # Where CUDA ended the capture, torch's generator and allocator still wait for its end.
+            draws.graphsafe_set_state(before)
+            with suppress(RuntimeError):
+                end_graph_allocations(self._stream.device.index, pool)
+            raise
         graph.replay()  # a capture runs nothing
         return result, graph.replay

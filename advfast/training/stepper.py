@@ -8,20 +8,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_map_only
 
 from advfast.ops.checks import trusted
 from advfast.training import ranks
-from advfast.training.audit import Audit
 from advfast.training.graphs import Graphs
 from advfast.training.method import Method, Progress, parameters_of
+from advfast.training.op_log import OpLog
+from advfast.trees import leaves, map_leaves
 
 Losses = dict[str, Tensor]
 Update = Callable[[Any, Progress], Losses]
 
 # The steps of a phase, each of them a real one. The first makes what is made lazily, and the next
-# two are audited. Then one compiles, and one shows that all is ready before a graph records it.
-_AUDITED, _COMPILED, RECORDED = (1, 2), 3, 5
+# two are compared. Then one compiles, and one shows that all is ready before a graph records it.
+_LOGGED, _COMPILED, RECORDED = (1, 2), 3, 5
 
 
 class Stepper:
@@ -60,11 +60,10 @@ class GpuStepper(Stepper):
         self._begin(None, None)
 
     def __call__(self, batch: Any, progress: float) -> Losses:
-        leaves, structure = tree_flatten(batch)
-        forms = [(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in leaves]
-        if (key := (self.method.phase(progress), structure, forms)) != self._key:
-            self._begin(key, tree_map_only(Tensor, torch.empty_like, batch))
-        for fixed, new in zip(tree_flatten(self._batch)[0], leaves, strict=True):
+        forms = _map_tensors(lambda x: (x.shape, x.dtype), batch)
+        if (key := (self.method.phase(progress), forms)) != self._key:
+            self._begin(key, _map_tensors(torch.empty_like, batch))
+        for fixed, new in zip(leaves(self._batch), leaves(batch), strict=True):
             if isinstance(new, Tensor):
                 fixed.copy_(new)
         self._progress.fill_(progress)
@@ -76,13 +75,19 @@ class GpuStepper(Stepper):
 
     def _begin(self, key: Any, batch: Any) -> None:
         self._key, self._batch, self._count = key, batch, 0
-        self._audits: list[Audit] = []
+        self._logs: list[OpLog] = []
         self._replay: Callable[[], None] | None = None
         self._losses: Losses = {}
         self.fault: str | None = None
+        self._uncompile()
+        self._drop_gradients()
+
+    def _uncompile(self) -> None:
         self.compiled = False
         for name in self.method.compiles:
             vars(self.method).pop(name, None)
+
+    def _drop_gradients(self) -> None:
         for optimizer in self.method.optimizers:
             optimizer.zero_grad()  # the last graph's memory is free only without them
 
@@ -98,24 +103,21 @@ class GpuStepper(Stepper):
             self._replay()
             return self._losses
         number, self._count = self._count, self._count + 1
-        if number in _AUDITED:
-            return self._audited()
+        if number in _LOGGED:
+            return self._logged()
         if number == _COMPILED and self._backend and not self.fault:
             return self._compiling()
         if number == RECORDED and self._graphs and not self.fault:
-            with self._capturable():
-                self._losses, self._replay = self._graphs.record(self._step)
-            return self._losses
-        return self._step()
+            return self._recording(self._graphs)
+        return self._compiled_step() if self.compiled else self._step()
 
-    def _audited(self) -> Losses:
-        self._audits.append(audit := Audit(self.device))
-        losses = audit.run(self._step)
-        if audit is not self._audits[0]:
-            self.fault, self._audits = audit.verdict(self._audits[0]), []
+    def _logged(self) -> Losses:
+        self._logs.append(log := OpLog(self.device))
+        losses = log.run(self._step)
+        if log is not self._logs[0]:
+            self.fault, self._logs = log.verdict(self._logs[0]), []
             if self.fault:
-                text = f"the step is neither compiled nor replayed, and so slower: {self.fault}"
-                warnings.warn(text, stacklevel=1)
+                _warn("neither compiled nor replayed", self.fault)
         return losses
 
     def _compiling(self) -> Losses:
@@ -123,7 +125,7 @@ class GpuStepper(Stepper):
         torch.compiler.assume_constant_result(ranks.count)  # here, since it imports Dynamo
         for name in self.method.compiles:
             setattr(self.method, name, self._fast(getattr(self.method, name)))
-        losses = self._step()
+        losses = self._compiled_step()
         self.setup_seconds += time.monotonic() - start
         return losses
 
@@ -135,19 +137,32 @@ class GpuStepper(Stepper):
         entry.__code__ = entry.__code__.replace()
         # Torch's own draws, so that a seed means the same views, compiled or not.
         options: Any = {"fallback_random": True} if self._backend == "inductor" else None
-        compiled = torch.compile(
+        return torch.compile(
             entry, fullgraph=True, dynamic=False, backend=self._backend, options=options
         )
 
-        def either(*args: Any) -> Any:
-            try:
-                return (compiled if self.compiled else function)(*args)
-            except torch._dynamo.exc.TorchDynamoException as error:  # before anything has run
-                self.compiled, reason = False, str(error).strip().partition("\n")[0]
-            warnings.warn(f"the step is not compiled, and so slower: {reason}", stacklevel=1)
-            return function(*args)
+    def _compiled_step(self) -> Losses:
+        """The backward pass is compiled only when it runs, so the whole step may have to start
+        again. Of several updates, those before the failure are then made twice.
+        """
+        try:
+            return self._step()
+        except Exception as error:  # one that is not the compiler's comes again below
+            _warn("not compiled", error)
+        self._uncompile()
+        return self._step()
 
-        return either
+    def _recording(self, graphs: Graphs) -> Losses:
+        try:
+            with self._capturable():
+                self._losses, self._replay = graphs.record(self._step)
+            return self._losses
+        except Exception as error:  # a capture runs nothing, so the step is still to be made
+            _warn("not replayed", error)
+        self._drop_gradients()
+        if scaler := self.method.scaler:
+            scaler.update(scaler.get_scale())  # so that it forgets a step that it was in
+        return self._next()
 
     @contextmanager
     def _capturable(self) -> Iterator[None]:
@@ -158,9 +173,15 @@ class GpuStepper(Stepper):
             group["capturable"] = True
         try:
             yield
-        except RuntimeError as error:
-            error.add_note("ADVFAST_STEP=compile trains without a CUDA graph")
-            raise
         finally:
             for group in self._groups:
                 group["capturable"] = False
+
+
+def _map_tensors(function: Callable[[Tensor], Any], batch: Any) -> Any:
+    return map_leaves(lambda x: function(x) if isinstance(x, Tensor) else x, batch)
+
+
+def _warn(state: str, cause: str | Exception) -> None:
+    reason = str(cause).strip().partition("\n")[0]
+    warnings.warn(f"the step is {state}, and so slower: {reason}", stacklevel=1)

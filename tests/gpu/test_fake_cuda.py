@@ -10,11 +10,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 
 from advfast.data.pairs import Pairs
 from advfast.ops.draws import host_random_state
-from advfast.training import audit
-from advfast.training.audit import Audit
+from advfast.training import op_log
 from advfast.training.loop import step, updater
+from advfast.training.op_log import OpLog
 from advfast.training.stepper import GpuStepper
-from tests.gpu.toys import CASES, CPU
+from tests.gpu.toys import CASES, CPU, network
 
 pytestmark = [pytest.mark.usefixtures("as_on_a_gpu"), pytest.mark.filterwarnings("error:the step")]
 CUDA = torch.device("cuda", 0)
@@ -48,7 +48,7 @@ def backward(loss, inputs):
 def on_fake_cuda(monkeypatch):
     """Makes a case on the CPU, and gives a copy whose every tensor is a fake on the GPU."""
     mode = FakeTensorMode()
-    monkeypatch.setattr(audit, "host_random_state", unset_fake_temporarily()(host_random_state))
+    monkeypatch.setattr(op_log, "host_random_state", unset_fake_temporarily()(host_random_state))
     library = torch.library.Library("aten", "IMPL")  # these have no fake kernel, and no outputs
     for name in ("adam", "adamw", "sgd"):
         library.impl(f"_fused_{name}_.tensor_lr", lambda *_, **__: None, "Meta")
@@ -80,19 +80,33 @@ def on_fake_cuda(monkeypatch):
 def test_a_step_stays_on_the_gpu_and_reads_nothing(on_fake_cuda, name):
     mode, method, batch = on_fake_cuda(name)
     with mode:
-        advance, audits = GpuStepper(method, updater(method), None, None), []
+        advance, logs = GpuStepper(method, updater(method), None, None), []
         advance(batch(CUDA), 0.0)
         for _ in range(2):
-            audits.append(Audit(CUDA))
-            losses = audits[-1].run(advance._step)
-    assert audits[1].verdict(audits[0]) is None
+            logs.append(OpLog(CUDA))
+            losses = logs[-1].run(advance._step)
+    assert logs[1].verdict(logs[0]) is None
     assert {loss.device for loss in losses.values()} == {CUDA}
-    calls = {str(op.overloadpacket): inputs for op, inputs in audits[1].calls}
+    calls = {str(op.overloadpacket): inputs for op, inputs in logs[1].calls}
     assert {"aten.convolution_backward", "aten._fused_adamw_"} <= calls.keys()
     assert calls["aten.convolution"][0][2] is torch.bfloat16
 
 
-def test_the_audit_sees_the_host(on_fake_cuda):
+@pytest.mark.parametrize("name", ["cbla", "m3d", "dcmh"])
+def test_no_gradient_goes_through_a_padded_channels_last_pool(on_fake_cuda, monkeypatch, name):
+    """Before torch 2.14 CUDA gets it wrong."""
+    pooling = network().insert(3, nn.AvgPool2d(3, 1, 1))
+    monkeypatch.setattr("tests.gpu.toys.network", lambda: pooling)
+    mode, method, batch = on_fake_cuda(name)
+    with mode:
+        advance = GpuStepper(method, updater(method), None, None)
+        (log := OpLog(CUDA)).run(lambda: advance(batch(CUDA), 0.0))
+    pools = [(x[1][1], x[6:8]) for op, x in log.calls if "aten.avg_pool2d_backward" in str(op)]
+    assert pools
+    assert all(strides[1] > 1 or padding == ["0", "0"] for strides, padding in pools)
+
+
+def test_the_log_sees_the_host(on_fake_cuda):
     mode, *_ = on_fake_cuda("pattern")
     with mode:
         x, count = torch.ones(3, device=CUDA), torch.zeros(())
@@ -102,7 +116,7 @@ def test_the_audit_sees_the_host(on_fake_cuda):
             lambda: x[torch.arange(2)],
             lambda: x * count.add_(1),
         ):
-            (watch := Audit(CUDA)).run(work)
+            (watch := OpLog(CUDA)).run(work)
             assert "the host" in watch.fault
 
 

@@ -6,9 +6,11 @@ import random
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 
 from advfast.errors import InputError
 from advfast.ops import sample_views
+from advfast.training import op_log
 from advfast.training.loop import Length, fit, stepper, updater
 from advfast.training.method import Method, parameters_of, ramp
 from advfast.training.stepper import RECORDED, GpuStepper
@@ -159,6 +161,46 @@ def test_a_surrogate_that_cannot_be_compiled_is_still_replayed():
         advance = assert_trains_alike(make, lambda method: replaying(method, "eager"))
     assert advance.replayed
     assert not advance.compiled
+
+
+class Slide(Walk):
+    """It draws nothing, so a step that starts again is the same step."""
+
+    def loss(self, batch, done):
+        return (self.weight * (batch.sum() + done + self.extra(self, done))).sum()
+
+
+def test_a_backward_pass_that_cannot_be_compiled_runs_plainly():
+    def refuse(graph, inputs):
+        raise NotImplementedError("no kernel for this")
+
+    backend = aot_autograd(fw_compiler=lambda graph, inputs: graph, bw_compiler=refuse)
+    with pytest.warns(UserWarning, match="not compiled.*no kernel for this"):
+        advance = assert_trains_alike(walk(kind=Slide), lambda m: replaying(m, backend), 1e-6)
+    assert advance.replayed
+    assert not advance.compiled
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_failed_capture_leaves_plain_steps(scaled):
+    def wait_in_capture(method, done):
+        if method.optimizers[0].param_groups[0].get("capturable"):
+            torch.cuda.synchronize()  # which ends a capture, and raises with no GPU too
+        return 0
+
+    def make(device):
+        method, batch = walk(wait_in_capture, Walk if device.type == "cuda" else Slide)(device)
+        method.scaler = torch.amp.GradScaler(device.type) if scaled else None
+        return method, batch
+
+    with pytest.warns(UserWarning, match="not replayed"):
+        assert not assert_trains_alike(make, replaying, 1e-6).replayed
+
+
+def test_a_torch_without_dispatch_modes_takes_plain_steps(monkeypatch):
+    monkeypatch.setattr(op_log, "DispatchMode", object)
+    with pytest.warns(UserWarning, match="does not show its ops"):
+        assert not assert_trains_alike(walk(), replaying, 1e-6).replayed
 
 
 def test_an_unknown_mode_is_refused(monkeypatch):
