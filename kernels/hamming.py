@@ -113,7 +113,8 @@ def count_kernel(
         else:
             tl.atomic_add(counts + key, 1, live, sem="relaxed")
     if BINS > 0:
-        tl.store(counts + tl.arange(0, BINS), histogram, tl.arange(0, BINS) < keys)
+        # Triton 3.5's interpreter holds a histogram in 64 bits, and would store it so if not cast.
+        tl.store(counts + tl.arange(0, BINS), histogram.to(tl.int64), tl.arange(0, BINS) < keys)
 
 
 def pack(values: torch.Tensor) -> torch.Tensor:
