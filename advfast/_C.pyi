@@ -34,6 +34,9 @@ def smooth_project_backward(
     threads: int,
     /,
 ) -> None: ...
+def projected_step(
+    size: Sequence[int], tensors: Sequence[int], eps: float, l2: bool, threads: int, /
+) -> None: ...
 def cosine_loss(
     logits: int,
     bf16: bool,

@@ -73,6 +73,15 @@ void bind_ops(py::module_& module) {
       no_gil);
 
   module.def(
+      "projected_step",
+      [](Pair size, std::array<Address, 7> tensors, float eps, bool l2, int threads) {
+        const auto of = [&](int place) { return at<float>(tensors[place]); };
+        ADVFAST_DISPATCH(projected_step)({of(0), of(1), of(2), of(3), of(4), of(5), of(6)},
+                                         size[0], size[1], eps, l2, threads);
+      },
+      no_gil);
+
+  module.def(
       "sic_views",
       [](Size size, Strided images, Address params, Triple scale, Triple shift, Strided out,
          Address grey_means, int threads) {

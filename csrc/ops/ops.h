@@ -34,6 +34,15 @@ template <Level>
 void cosine_loss(Logits, const int64_t* targets, int64_t target_stride, Reduction, float* loss,
                  float* grad, int threads);
 
+// Dense rows, with one `step` and `momentum` for each.
+struct Ascent {
+  const float *images, *previous, *grad, *clean, *step, *momentum;
+  float* out;
+};
+
+template <Level>
+void projected_step(Ascent, int64_t rows, int64_t values, float eps, bool l2, int threads);
+
 // One row of `params`.
 struct ViewParams {
   float flip, brightness, contrast, saturation, hue, grey, turns, top, left, height, width;
