@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from advfast.engine.frozen import Frozen, freeze
 from advfast.engine.fused import fused
-from advfast.ops import cosine_loss, sample_views, sic_views, smooth_project
+from advfast.ops import cosine_loss, projected_step, sample_views, sic_views, smooth_project
 from advfast.ops.precision import ieee_fp32
 from advfast.retrieval import HammingIndex
 from advfast.training.hardware import pick_dtype
@@ -84,6 +84,14 @@ def _cosine_loss(device: torch.device) -> float:
     return _op_error(op, [torch.randn(7, 1500), torch.randint(1500, (7,))], device)
 
 
+def _projected_step(norm: str, eps: float, device: torch.device) -> float:
+    def result(x: Tensor, grad: Tensor, clean: Tensor, last: Tensor) -> list[Tensor]:
+        return [projected_step(x, grad, clean, eps, eps, previous=last, momentum=0.25, norm=norm)]
+
+    inputs = torch.rand(4, 3, 3, 45, 45) - torch.tensor([0, 0.5, 0, 0]).view(4, 1, 1, 1, 1)
+    return _error(result(*inputs.to(device)), result(*inputs.double()), [1])
+
+
 class _Layers(nn.Module):
     """Every kind of layer that `freeze` fuses, with both of Winograd's tiles."""
 
@@ -148,6 +156,8 @@ _CHECKS: dict[str, tuple[Callable[[Any], float], float]] = {
     "sic_views": (partial(_sic_views, 45, torch.float32), 1e-4),
     "sic_views, channels-last bf16": (partial(_sic_views, 48, torch.bfloat16), 1e-2),
     "cosine_loss": (_cosine_loss, 1e-5),
+    "projected_step, L∞": (partial(_projected_step, "linf", 0.3), 1e-5),
+    "projected_step, L2": (partial(_projected_step, "l2", 5.0), 1e-5),
     "freeze's layers, fp32": (partial(_network_error, False, torch.float32), 5e-3),
     "freeze's layers, automatic precision": (_narrow_network_error, 0.2),
     "layers in training": (partial(_network_error, True, torch.float32), 5e-3),

@@ -3,7 +3,7 @@
 from advfast.bench.case import Case
 from advfast.bench.hamming import mean_average_precision, search
 from advfast.bench.models import freeze
-from advfast.bench.ops import copy, cosine_loss, sic_views, smooth_project
+from advfast.bench.ops import copy, cosine_loss, projected_step, sic_views, smooth_project
 from advfast.bench.timing import Timing, environment, measure
 from advfast.bench.training import step
 
@@ -16,6 +16,7 @@ __all__ = [
     "freeze",
     "mean_average_precision",
     "measure",
+    "projected_step",
     "search",
     "sic_views",
     "smooth_project",

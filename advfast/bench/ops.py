@@ -112,3 +112,22 @@ def cosine_loss(device: Device = None, *, batch: int = 48, classes: int = 1000) 
         **compiled(where, lambda compiler: make(compiler(plain.cosine_loss))),
     }
     return Case(f"cosine_loss {batch}×{classes}", where, contenders, 8 * batch * classes)
+
+
+def projected_step(
+    device: Device = None, *, batch: int = 16, size: int = 224, norm: str = "linf"
+) -> Case:
+    where, (shape, name, values) = pick_device(device), _shape(batch, size)
+
+    def make(function: Callable[..., Tensor]) -> Work:
+        images, grad, clean, previous = torch.rand(4, *shape, device=where)
+        step = torch.rand(batch, device=where)
+        options = {"previous": previous, "momentum": 0.25, "norm": norm}
+        return partial(function, images, grad - 0.5, clean, _EPS, step, **options)
+
+    contenders: Contenders = {
+        "advfast": partial(make, ops.projected_step),
+        "eager": partial(make, plain.projected_step),
+        **compiled(where, lambda compiler: make(compiler(plain.projected_step))),
+    }
+    return Case(f"projected_step {name}, {norm}", where, contenders, 5 * 4 * values)

@@ -86,3 +86,20 @@ def top_k(queries: Tensor, database: Tensor, k: int) -> tuple[Tensor, Tensor]:
         for codes in queries.split(_batch(database))
     ]
     return torch.cat([part.values for part in parts]), torch.cat([part.indices for part in parts])
+
+
+def projected_step(
+    images: Tensor, grad: Tensor, clean: Tensor, eps: float, step: Tensor, *, previous: Tensor,
+    momentum: float, norm: str,
+) -> Tensor:  # fmt: skip
+    def length(x: Tensor) -> Tensor:
+        return x.norm(2, (1, 2, 3), keepdim=True).clamp(min=1e-12)
+
+    def project(x: Tensor) -> Tensor:
+        if norm == "linf":
+            return x.clamp(clean - eps, clean + eps).clamp(0, 1)
+        return (clean + (x - clean) * (eps / length(x - clean)).clamp(max=1)).clamp(0, 1)
+
+    direction = grad.sign() if norm == "linf" else grad / length(grad)
+    z = project(images + step.view(-1, 1, 1, 1) * direction)
+    return project(z + momentum * (2 * images - previous - z))

@@ -10,7 +10,7 @@ from advfast.bench.case import Case, Device
 from advfast.errors import InputError
 from advfast.transfer.train import METHODS
 
-_OPS = (ops.smooth_project, ops.sic_views, ops.cosine_loss, ops.copy)
+_OPS = (ops.smooth_project, ops.sic_views, ops.cosine_loss, ops.projected_step, ops.copy)
 _CASES: dict[str, Sequence[Callable[..., Case]]] = {
     "ops": _OPS,
     **{op.__name__: [op] for op in _OPS},

@@ -12,7 +12,8 @@ from advfast.cli.options import given, option
 from advfast.errors import InputError
 
 _CASES = (
-    "ops (the default), or one of smooth_project, sic_views, cosine_loss and copy; freeze; map;"
+    "ops (the default), or one of smooth_project, sic_views, cosine_loss, projected_step and copy;"
+    " freeze; map;"
     " search; or a method of `advfast train`, for its training step."
 )
 

@@ -58,7 +58,9 @@ def doctor(
     facts["device"] = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
     facts["precision"] = str(pick_dtype(device)).removeprefix("torch.")
     backend = backend_for(torch.empty(0, device=device))
-    facts |= dict.fromkeys(("smooth_project", "cosine_loss", "sic_views"), backend)
+    facts |= dict.fromkeys(
+        ("smooth_project", "cosine_loss", "sic_views", "projected_step"), backend
+    )
     for name, fact in facts.items():
         print(f"{name:16}{fact}")
     if check:

@@ -36,6 +36,7 @@ def quick_compiler(monkeypatch):
         bench.smooth_project(CPU, batch=2, size=9),
         bench.smooth_project(CPU, batch=1, size=8, channels_last=True),
         bench.cosine_loss(CPU, batch=3, classes=10),
+        bench.projected_step(CPU, batch=2, size=8, norm="l2"),
         bench.mean_average_precision(CPU, queries=20, database=300, bits=48),
         bench.mean_average_precision(CPU, queries=5, database=50, bits=600),
     ],

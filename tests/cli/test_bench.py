@@ -7,7 +7,7 @@ import torch
 def test_table(cli):
     table = cli("bench --only advfast,eager --batch-size 1 --size 8 --classes 10 --seconds 0")
     assert "cosine_loss 1×10" in table
-    assert [line.split()[2] for line in table.splitlines() if line[:9] == "advfast  "] == 3 * [
+    assert [line.split()[2] for line in table.splitlines() if line[:9] == "advfast  "] == 4 * [
         "1.00"
     ]
 

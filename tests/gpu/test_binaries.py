@@ -10,7 +10,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from advfast.ops import cosine_loss, sample_views, sic_views, smooth_project, use_backend
+from advfast.ops import (
+    cosine_loss,
+    projected_step,
+    sample_views,
+    sic_views,
+    smooth_project,
+    use_backend,
+)
 from tests.triton_aot import ARCHITECTURES, compile_launches
 
 pytest.importorskip("triton")
@@ -71,6 +78,19 @@ def test_training_moves_pixels_as_vectors():
             assert not kinds & {"LDG.16", "STG.16"}, binary  # no bf16 value moves by itself
         if binary.name == "smooth_project.forward_kernel":
             assert {kind for kind in kinds if "LDG" in kind} == {"LDG.128"}, binary
+
+
+def launch_projected_steps():
+    with use_backend("triton"):
+        for x, norm in itertools.product((images(2, 224), torch.empty(1, 1)), ("linf", "l2")):
+            projected_step(x, x, x, 0.1, 0.1, norm=norm)
+
+
+@pytest.mark.slow
+def test_the_projected_step_compiles_and_spills_nothing():
+    binaries = compile_launches(launch_projected_steps)
+    assert len({binary[:2] for binary in binaries}) == 2 * len(ARCHITECTURES)
+    assert not [binary for binary in binaries if binary.stack]
 
 
 def test_the_smallest_inputs_compile():
