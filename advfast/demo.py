@@ -9,10 +9,11 @@ from advfast.data.folder import ImageFolder
 from advfast.data.loader import load_batches
 from advfast.data.samples import write_pair_samples, write_transfer_samples
 from advfast.models.classifier import FrozenClassifier, load_timm
-from advfast.report.pictures import save_examples
-from advfast.report.retrieval import retrieval_table, save_top_results
+from advfast.pictures import save_examples
+from advfast.report.retrieval import retrieval_table
 from advfast.report.transfer import transfer_table
 from advfast.retrieval import crossmodal
+from advfast.retrieval.crossmodal.attack_folder import PICTURE
 from advfast.training.run import check_empty
 from advfast.transfer import evaluate, train
 
@@ -28,7 +29,7 @@ def transfer_demo(out: Path, minutes: float = 2.5) -> str:
         "cbla", data=training, target="peacock", surrogate=surrogate, out=out / "run",
         recipe="fast", minutes=minutes,
     )  # fmt: skip
-    (result,) = evaluate(attack, data=held_out, victims=[surrogate, victim])
+    (result,) = evaluate(attack, data=held_out, victims=[surrogate, victim], out=attack.folder)
 
     folder = ImageFolder(held_out)
     (pixels,) = load_batches(folder.read, [range(0, len(folder), 12)], attack.size)
@@ -57,10 +58,9 @@ def retrieval_demo(out: Path, minutes: float = 1.0) -> str:
         "regenet,pgd", model, data=data, out=out / "attack", words=3, minutes=minutes,
         iterations=(1, 3, 10),
     )  # fmt: skip
-    save_top_results(out / "top-results.png", result)
     return (
         f"{retrieval_table(result)}\n\n"
         "This data is generated: each class is crops of one photo, with captions drawn from word"
         " lists, so clean MAP is far higher than on real data.\n"
-        f"Picture: {out / 'top-results.png'}"
+        f"Picture: {out / 'attack' / PICTURE}"
     )

@@ -10,3 +10,10 @@ def parse_eps(text: str) -> float:
         return float(top) / (float(bottom) if slash else 1)
     except (ValueError, ZeroDivisionError):
         raise InputError(f"eps must be a number such as 16/255 or 0.03, not {text!r}") from None
+
+
+def check_eps(eps: float) -> None:
+    if eps > 1:
+        raise InputError(f"eps is {eps:g}, but images lie in [0, 1]: did you mean {eps:g}/255?")
+    if not eps >= 0:
+        raise InputError(f"eps must lie in [0, 1], not {eps}")

@@ -9,10 +9,11 @@ from advfast.data.pairs import Pairs
 from advfast.retrieval.crossmodal import Encoders, ReGeNet, Target
 from advfast.retrieval.crossmodal.budgets import make_budget
 from advfast.retrieval.crossmodal.iterative import iterate
-from advfast.retrieval.crossmodal.regenet import Settings, train_regenet
+from advfast.retrieval.crossmodal.regenet import train_regenet
 from advfast.retrieval.crossmodal.target import batch_size_for
-from advfast.training.job import Plan
-from advfast.training.loop import Length
+from advfast.settings.retrieval import ReGeNetRecipe
+from advfast.settings.training import Length, LoopSettings
+from advfast.training.job import Schedule
 
 ITERATIONS = 500
 
@@ -35,8 +36,8 @@ def test_image_queries(measure, target, tmp_path, name):
     train_regenet(
         target,
         {"image": budget},
-        Settings(),
-        Plan(Length(steps=1), Settings.batch_size, progress=False),
+        ReGeNetRecipe(),
+        Schedule(Length(steps=1), ReGeNetRecipe.batch_size, LoopSettings(), progress=False),
         tmp_path,
         0,
     )

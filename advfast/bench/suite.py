@@ -8,7 +8,7 @@ from typing import Any
 from advfast.bench import hamming, models, ops, training
 from advfast.bench.case import Case, Device
 from advfast.errors import InputError
-from advfast.transfer.train import METHODS
+from advfast.transfer.methods.registry import METHODS
 
 _OPS = (ops.smooth_project, ops.sic_views, ops.cosine_loss, ops.projected_step, ops.copy)
 _CASES: dict[str, Sequence[Callable[..., Case]]] = {

@@ -21,14 +21,15 @@ from advfast.bench.case import (
 from advfast.bench.models import classifier, name_of
 from advfast.models.ensemble import Classifiers, Ensemble, Surrogate, listed, load_surrogate
 from advfast.ops import sample_views, use_backend
+from advfast.settings.transfer import Recipe
 from advfast.training import loop
 from advfast.training.hardware import pick_device, pick_dtype
 from advfast.training.stepper import RECORDED, Stepper
 from advfast.transfer.generator.model import Generator
 from advfast.transfer.method import GeneratorMethod
 from advfast.transfer.methods.fitting import fitted
-from advfast.transfer.methods.recipes import DEFAULT_LENGTHS, Recipe, make_recipe
-from advfast.transfer.train import METHODS
+from advfast.transfer.methods.recipes import choose_recipe
+from advfast.transfer.methods.registry import METHODS
 
 _TARGET = 0
 _DONE = 0.9  # past the fading, and with a rate above 0
@@ -122,10 +123,8 @@ def step(
 ) -> Case:
     """By default the batch is the recipe's, and the size the surrogate's."""
     check_counts(batch=batch, size=size)
-    changes = {"batch_size": batch} if batch else {}
-    settings, _ = make_recipe(method, recipe, changes)
-    if recipe == "fast":
-        settings = fitted(settings, changes, DEFAULT_LENGTHS[recipe], 0, 1, 1, pick_device(device))
+    choice = choose_recipe(method, {"recipe": recipe} | ({"batch_size": batch} if batch else {}))
+    settings = fitted(choice, 0, 1, 1, pick_device(device))
     setup, models = (
         _Setup(pick_device(device), method, settings, surrogate, size),
         listed(surrogate),

@@ -1,12 +1,19 @@
-"""Options that several commands share."""
+"""Options: those that derive from settings, and those that only the command line has."""
 
+from collections.abc import Callable, Iterator
+from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
+from pydantic.fields import FieldInfo
+
+from advfast.settings.base import CallSettings, Settings, with_keywords
+
+_METAVARS = {int: "INTEGER", float: "NUMBER", Path: "PATH"}
 
 
-def option(help: str, *names: str, **more: Any) -> Any:
+def option(help: str | None, *names: str, **more: Any) -> Any:
     return typer.Option(*names, help=help, **more)
 
 
@@ -15,21 +22,53 @@ def given(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-Data = Annotated[Path, option("Folder of images.")]
-Eps = Annotated[str, option("Largest change of a pixel, with images in [0, 1].")]
-BatchSize = Annotated[
-    int | None, option("Samples in a batch. In training, those of all ranks together.")
-]
-Device = Annotated[str | None, option("cpu, cuda, cuda:1, ... [default: a GPU if there is one]")]
-Epochs = Annotated[float | None, option("Train for this many passes over the data.")]
-Steps = Annotated[int | None, option("Train for this many batches.")]
-Minutes = Annotated[float | None, option("Train for this long.")]
-Seed = Annotated[int, option("Seed of every random draw.")]
-Precision = Annotated[
-    str, option("bf16, fp32, or auto: bf16 where the hardware has it. `train` also takes fp16.")
-]
-Accumulate = Annotated[int, option("Work through a batch in so many pieces, to need less memory.")]
-CheckpointEvery = Annotated[float | None, option("Seconds between checkpoints. [default: 60]")]
-Snapshots = Annotated[bool, option("Keep each epoch N as a run, in OUT/epoch-N.", "--snapshots")]
-Decoder = Annotated[str, option("pillow, dali, or auto: DALI on a GPU where it is installed.")]
+def options_from(settings: type[Settings]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command an option for each setting. Its `**options` get those that the user set."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @wraps(command)
+        def run(**values: Any) -> None:
+            own = {k: v for k, v in values.items() if k not in settings.model_fields}
+            chosen = given(**{name: values[name] for name in settings.model_fields})
+            command(**own, **settings.of(chosen).given())
+
+        return with_keywords(run, settings, _declare)
+
+    return decorate
+
+
+def _declare(name: str, field: FieldInfo) -> tuple[Any, None]:
+    """Values stay text, for the settings to validate."""
+    flag, kinds = f"--{name.replace('_', '-')}", list(_kinds(field.annotation))
+    if kinds == [bool]:
+        names = flag if field.default is False else f"{flag}/--no-{flag[2:]}"
+        return Annotated[bool | None, option(field.description, names)], None
+    choices = "|".join(kind for kind in kinds if isinstance(kind, str))
+    metavar = choices or _METAVARS.get(kinds[0], "TEXT")
+    default = "" if field.is_required() else _shown(field.default)
+    text = f"{field.description} [default: {default}]" if default else field.description
+    return Annotated[str | None, option(text, flag, metavar=metavar)], None
+
+
+def _kinds(annotation: Any) -> Iterator[Any]:
+    """The plain types, or the choices, within an annotation."""
+    origin, parts = get_origin(annotation), get_args(annotation)
+    if origin is Literal:
+        yield from parts
+    elif origin:
+        for part in parts[:1] if origin is Annotated else parts:
+            yield from _kinds(part)
+    elif annotation is not type(None):
+        yield annotation
+
+
+def _shown(default: Any) -> str:
+    if isinstance(default, list | tuple):
+        return ",".join(map(_shown, default))
+    if isinstance(default, float) and default < 1 and round(255 * default, 9).is_integer():
+        return f"{255 * default:g}/255"
+    return "" if default is None else str(default)
+
+
+Device = Annotated[str | None, option(CallSettings.model_fields["device"].description)]
 Json = Annotated[bool, option("Print JSON.", "--json")]

@@ -1,75 +1,83 @@
-"""`advfast train` and `import`."""
+"""`advfast train`, `evaluate`, `generate`, `export` and `import`."""
 
+import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-import typer
+from typer import Argument
 
-from advfast.cli import options as o
-from advfast.cli.options import given, option
-from advfast.eps import parse_eps
+from advfast.cli.options import Json, option, options_from
+from advfast.settings.transfer import (
+    MODEL,
+    TARGET,
+    EvaluateSettings,
+    ExportSettings,
+    GenerateSettings,
+    TrainSettings,
+)
 
-MODEL = "timm or Hugging Face name, or NAME=FILE for local weights"
-PREPROCESSING = "A model may end in @size=32@mean=0.5@std=0.2,0.2,0.3."
-TARGET = "Class index, wnid or name; none for an untargeted attack."
+_UNTRAINED = "or mim, dim, noise or clean, which need no training"
 
 
+@options_from(TrainSettings)
 def train(
-    method: Annotated[str, typer.Argument(help="cbla, gap, cda, ttp, m3d or pattern")],
-    data: o.Data,
-    target: Annotated[str, option(f"{TARGET} Several, by commas, share one generator.")],
-    out: Annotated[Path, option("Folder for the run. An unfinished one is resumed.")],
-    surrogate: Annotated[
-        str, option(f"A {MODEL}; or several, by commas. {PREPROCESSING}")
-    ] = "resnet50",
-    recipe: Annotated[str, option("paper (15 epochs) or fast (10 minutes).")] = "paper",
-    target_data: Annotated[
-        Path | None, option("Target-class images: for ttp and m3d, or to start fast from.")
-    ] = None,
-    max_images: Annotated[int | None, option("Train on a seeded subset of this size.")] = None,
-    epochs: o.Epochs = None,
-    steps: o.Steps = None,
-    minutes: o.Minutes = None,
-    seed: o.Seed = 0,
-    eps: Annotated[str | None, option("Budget in training, such as 10/255.")] = None,
-    loss: Annotated[str | None, option("cosine, ce or logit.")] = None,
-    views: Annotated[str | None, option("sic (three views) or none.")] = None,
-    strength: Annotated[float | None, option("Of the colour jitter; 1 is TTP's.")] = None,
-    crop: Annotated[float | None, option("Least area that the appearance view keeps.")] = None,
-    fade: Annotated[float | None, option("Contrast of the images as training starts.")] = None,
-    generator: Annotated[str | None, option("unet, resnet or shallow.")] = None,
-    width: Annotated[int | None, option("Channels in the generator's first layer.")] = None,
-    batch_size: o.BatchSize = None,
-    accumulate: o.Accumulate = 1,
-    checkpoint_every: o.CheckpointEvery = None,
-    snapshots: o.Snapshots = False,
-    lr: Annotated[float | None, option("Learning rate.")] = None,
-    device: o.Device = None,
-    precision: o.Precision = "auto",
-    decoder: o.Decoder = "auto",
+    method: Annotated[str, Argument(help="cbla, gap, cda, ttp, m3d or pattern")], **options: Any
 ) -> None:
-    """Train a generator against a surrogate. Unset options come from the recipe."""
-    changes = given(
-        eps=None if eps is None else parse_eps(eps), loss=loss, views=views, strength=strength,
-        crop=crop, fade=fade, generator=generator, width=width, batch_size=batch_size, lr=lr,
-    )  # fmt: skip
+    """Train a generator against a surrogate. Options with no default come from the recipe."""
     from advfast import transfer
     from advfast.transfer.targets import listing
 
-    attack = transfer.train(
-        method, data=data, target=target, out=out, surrogate=surrogate, recipe=recipe,
-        epochs=epochs, steps=steps, minutes=minutes, seed=seed, device=device, precision=precision,
-        target_data=target_data, max_images=max_images, accumulate=accumulate, snapshots=snapshots,
-        decoder=decoder, **given(checkpoint_every=checkpoint_every), **changes,
-    )  # fmt: skip
-    print(
-        f"saved {attack.method}, recipe {attack.recipe}, target {listing(attack.targets)} in {out}"
-    )
+    attack = transfer.train(method, **options)
+    targets = listing(attack.targets)
+    print(f"saved {attack.method}, recipe {attack.recipe}, target {targets} in {attack.folder}")
+
+
+@options_from(EvaluateSettings)
+def evaluate(
+    runs: Annotated[list[Path], Argument(help=f"Finished runs; {_UNTRAINED}.")],
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Print clean accuracy and attack success rate for each victim.
+
+    Without --out, the results are kept with the runs, for `report`.
+    """
+    from advfast import transfer
+    from advfast.report.transfer import evaluation_text
+    from advfast.transfer.evaluation.store import store_with_runs
+
+    results = transfer.evaluate(*runs, **options)
+    as_dicts = (result.as_dict() for result in results)
+    print(json.dumps([*as_dicts], indent=2) if as_json else evaluation_text(results))
+    if options.keys().isdisjoint({"out", "saved"}):  # saved images may come from anywhere
+        store_with_runs(runs, results)
+
+
+@options_from(GenerateSettings)
+def generate(
+    run: Annotated[Path, Argument(help=f"A finished run; {_UNTRAINED}.")], **options: Any
+) -> None:
+    """Write adversarial PNGs that hold the budget exactly."""
+    from advfast import transfer
+
+    print(f"wrote {len(transfer.generate(run, **options))} images to {options['out']}")
+
+
+@options_from(ExportSettings)
+def export(
+    run: Annotated[Path, Argument(help="A finished run.")],
+    out: Annotated[Path, option("A new .pt2 file.")],
+    **options: Any,
+) -> None:
+    """Save a generator as a torch.export program, which runs without advfast."""
+    from advfast import transfer
+
+    print(f"wrote {transfer.export(run, out, **options)}")
 
 
 def import_checkpoint(
-    method: Annotated[str, typer.Argument(help="ttp, m3d or cda")],
-    file: Annotated[Path, typer.Argument(help="The generator that its authors published.")],
+    method: Annotated[str, Argument(help="ttp, m3d or cda")],
+    file: Annotated[Path, Argument(help="The generator that its authors published.")],
     target: Annotated[str, option(TARGET)],
     surrogate: Annotated[str, option(f"What it was trained against: a {MODEL}.")],
     out: Annotated[Path, option("Folder for the run.")],

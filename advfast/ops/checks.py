@@ -14,13 +14,6 @@ MAX_SIDE = 16_384
 _trusted = ContextVar("trusted", default=False)
 
 
-def check_eps(eps: float) -> None:
-    if eps > 1:
-        raise InputError(f"eps is {eps:g}, but images lie in [0, 1]: did you mean {eps:g}/255?")
-    if not eps >= 0:
-        raise InputError(f"eps must lie in [0, 1], not {eps}")
-
-
 def check_images(name: str, images: Tensor) -> None:
     if not isinstance(images, Tensor):
         raise InputError(f"{name} must be a tensor, not {type(images).__name__}")

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from advfast.eps import check_eps
 from advfast.errors import InputError
-from advfast.ops.checks import check_eps
 
 _ROUND_OFF = 1e-4  # grey levels
 

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from advfast.eps import check_eps
 from advfast.errors import InputError
 from advfast.native import extension
 from advfast.ops.checks import (
-    check_eps,
     check_images,
     check_tensor,
     clamp,

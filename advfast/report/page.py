@@ -15,7 +15,8 @@ from advfast.report.retrieval import task_tables
 from advfast.report.tables import Table
 from advfast.report.training import Log, cost_table, loss_plots
 from advfast.report.transfer import grouped, method_name, transfer_tables
-from advfast.retrieval.crossmodal.attack_folder import QUERIES, RESULTS
+from advfast.results import read_result
+from advfast.retrieval.crossmodal.attack_folder import PICTURE, QUERIES, RESULTS
 from advfast.retrieval.crossmodal.results import AttackResult
 from advfast.storage import write_whole
 from advfast.training.run import METRICS, SETTINGS
@@ -48,7 +49,9 @@ def report(
 
     summaries = summarise(evaluations)
     transfer = list(transfer_tables(summaries))
-    retrieval = [t for p in attacks for t in task_tables(names[p.parent], AttackResult.read(p))]
+    retrieval = [
+        t for p in attacks for t in task_tables(names[p.parent], read_result(p, AttackResult))
+    ]
     cost = [cost_table(logs)] if logs else []
     widest = sorted(summaries, key=lambda summary: -summary.setting.eps)
     examples = [
@@ -58,7 +61,7 @@ def report(
             lambda s: (s.method, s.recipe),
         ).values()
     ]
-    pictures = [path.with_name("top-results.png") for path in attacks]
+    pictures = [path.with_name(PICTURE) for path in attacks]
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True)
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
     page = environment.from_string(files(__package__).joinpath("page.jinja").read_text("utf-8"))

@@ -1,9 +1,7 @@
 """The table and the picture of an attack on retrieval."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
-from advfast.report.pictures import save_grid
 from advfast.report.tables import Cell, Number, Table, aligned
 from advfast.retrieval.crossmodal.results import TASKS, AttackResult, Row, TaskResult
 
@@ -57,17 +55,3 @@ def retrieval_table(result: AttackResult) -> str:
         for task, table in zip(result.tasks, task_tables("", result), strict=True)
     ]
     return "\n\n".join([f"{result.model}; tie-averaged MAP", *texts])
-
-
-def save_top_results(path: Path, result: AttackResult) -> None:
-    """A row for each query, before and after the attack: the query, then what it retrieves."""
-    rows = [
-        [(example.query, f"{TASKS[task.modality]}, {example.title}")]
-        + [
-            (item, f"{'✓' if good else '✗'} {classes:.24}")
-            for item, classes, good in example.results
-        ]
-        for task in result.tasks
-        for example in task.examples
-    ]
-    save_grid(path, rows, inches=1.9)

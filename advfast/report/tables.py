@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tabulate import tabulate
+
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
@@ -17,15 +19,15 @@ _LATEX = str.maketrans(
 
 def aligned(rows: Sequence[Sequence[str]], left: int = 1) -> str:
     """Columns with the first `left` flush left. Nothing is cut to fit, so no digit is lost."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join(
-            cell.ljust(width) if index < left else cell.rjust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in rows
-    ]
-    return "\n".join([lines[0], "  ".join("-" * width for width in widths), *lines[1:]])
+    return _rendered(rows, left, "simple")
+
+
+def _rendered(rows: Sequence[Sequence[str]], left: int, form: str) -> str:
+    sides = ["left" if index < left else "right" for index in range(len(rows[0]))]
+    # A name such as "1e5" stays as it is.
+    return tabulate(
+        rows[1:], rows[0], form, disable_numparse=True, colalign=sides if rows[1:] else None
+    )
 
 
 @dataclass(frozen=True)
@@ -65,23 +67,15 @@ class Table:
         def escaped(text: str) -> str:
             return re.sub(r"([\\`*_\[\]<>|&~$#:@])", r"\\\1", _one_line(text))
 
-        header, *rows = ([escaped(cell) for cell in line] for line in self.strings())
-        rule = ["---" if index < self.left else "--:" for index in range(len(header))]
-        lines = [f"| {' | '.join(line)} |" for line in (header, rule, *rows)]
-        return "\n".join([f"### {escaped(self.title)}", "", *lines, "", escaped(self.note), ""])
+        body = _rendered([list(map(escaped, line)) for line in self.strings()], self.left, "pipe")
+        return f"### {escaped(self.title)}\n\n{body}\n\n{escaped(self.note)}\n"
 
     def latex(self) -> str:
-        header, *rows = (
-            " & ".join(cell.translate(_LATEX) for cell in line) + r" \\" for line in self.strings()
-        )
+        # tabulate's own escapes miss |, [ and Unicode.
+        rows = [[cell.translate(_LATEX) for cell in line] for line in self.strings()]
         caption = _one_line(f"{self.title}. {self.note}").translate(_LATEX)
-        columns = "l" * self.left + "r" * (len(self.header) - self.left)
-        lines = [
-            r"\begin{table}", r"\centering", rf"\caption{{{caption}}}",
-            rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *rows, r"\hline",
-            r"\end{tabular}", r"\end{table}", "",
-        ]  # fmt: skip
-        return "\n".join(lines)
+        body = _rendered(rows, self.left, "latex_raw")
+        return f"\\begin{{table}}\n\\centering\n\\caption{{{caption}}}\n{body}\n\\end{{table}}\n"
 
     def csv(self) -> str:
         """Numbers stay numbers, so spreads and white-box marks get columns of their own."""

@@ -11,8 +11,8 @@ from advfast.errors import InputError
 from advfast.retrieval.arrays import Array, as_array, in_kind, kind, to_numpy, whole_number
 from advfast.retrieval.backend import BLOCK, UNITS, Host
 from advfast.retrieval.dispatch import backend_of
+from advfast.settings.retrieval import MAX_BITS
 
-MAX_BITS = 4096
 MAX_SIZE = 2_000_000_000
 
 # Fewer queries or bits than these may be all non-negative by chance.

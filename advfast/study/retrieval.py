@@ -11,10 +11,30 @@ from advfast.models.classifier import FrozenClassifier, load_timm
 from advfast.retrieval import crossmodal
 from advfast.retrieval.crossmodal.attack_folder import RESULTS
 from advfast.retrieval.crossmodal.fingerprint import images_fingerprint
+from advfast.settings.retrieval import HashingSettings, QuerySettings
+from advfast.settings.training import UNITS
 from advfast.storage import digest
-from advfast.study.config import RetrievalStudy, located, slug
+from advfast.study.config import AttackEntry, RetrievalStudy, located, slug
 from advfast.training.progress import announce
 from advfast.training.run import WEIGHTS, settings_so_far
+
+# In the digest that names a run whether they are given or not, with the value for "not".
+_ALWAYS = dict.fromkeys((*UNITS, "batch_size")) | {"precision": "auto"}
+_OF_A_MODEL = ("bits", "backbone", "fine_tune")
+_OF_AN_ATTACK = (
+    "methods", "eps", "text_eps", "words", "modalities", "query_labels", "iterations",
+    "max_queries",
+)  # fmt: skip
+
+
+def decisive(section: HashingSettings | AttackEntry) -> dict[str, Any]:
+    """The settings that name a run. Any other counts only where given, so stored names hold."""
+    if isinstance(section, AttackEntry):
+        always = {"gcn": True, "label_network": True} | section.model_dump(include={*_OF_AN_ATTACK})
+    else:
+        always = section.model_dump(include={*_OF_A_MODEL})
+    given = {k: v for k, v in section.given().items() if k not in ("checkpoint_every", "decoder")}
+    return _ALWAYS | always | given
 
 
 def _content(pairs: Pairs, backbone: str) -> list[str]:
@@ -40,13 +60,11 @@ def run_retrieval(
 ) -> list[Path]:
     # All are read first, so that a mistake shows before any training.
     sets = [(data, load_pairs(root / data.path, split=data.split)) for data in config.data]
-    options: dict[str, Any] = config.train.given() | {
-        "backbone": located(config.train.backbone, root)
-    }
+    options = config.train.given() | {"backbone": located(config.train.backbone, root)}
     parts = []
     for (data, pairs), method, seed in product(sets, config.models, config.seeds):
         stem = slug(Path(data.path).stem, method, f"seed{seed}")
-        key = digest([pairs.fingerprint(), data.split, config.train.model_dump()])
+        key = digest([pairs.fingerprint(), data.split, decisive(config.train)])
         model = out / "runs" / f"{stem}-{key[:10]}"
         content = _content(pairs, options["backbone"])
         if not _made_from(settings_so_far(model), content):
@@ -58,14 +76,13 @@ def run_retrieval(
             )  # fmt: skip
         parts.append(model)
         for name, attack in config.attacks.items():
-            key = digest([digest(model / WEIGHTS), attack.model_dump()])
+            key = digest([digest(model / WEIGHTS), decisive(attack)])
             run = out / "runs" / f"{stem}-{slug(name)}-{key[:10]}"
-            required: dict[str, Any] = {"methods": attack.methods}
             announce(run.name, progress)
             if not (run / RESULTS).exists():
                 crossmodal.attack(
-                    model=model, data=root / data.path, out=run, seed=seed, device=device,
-                    progress=progress, **attack.given() | required,
+                    attack.methods, model, data=root / data.path, out=run, seed=seed, device=device,
+                    progress=progress, **attack.given(QuerySettings),
                 )  # fmt: skip
             parts.append(run)
     return parts

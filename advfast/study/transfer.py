@@ -17,10 +17,9 @@ from advfast.models.ensemble import Surrogate, load_surrogate, members_of
 from advfast.models.preprocessing import split_names, split_options
 from advfast.ops.quantise import budget_levels
 from advfast.storage import digest, write_whole
-from advfast.study.config import Method, TransferStudy, located, slug
+from advfast.study.config import MethodEntry, TransferStudy, located, slug
 from advfast.training.hardware import pick_dtype
 from advfast.training.identity import folder_fingerprint
-from advfast.training.loop import Length
 from advfast.training.progress import announce
 from advfast.training.run import WEIGHTS, settings_so_far
 from advfast.transfer import Attack, train
@@ -29,10 +28,11 @@ from advfast.transfer.attacks.adversary import Adversary
 from advfast.transfer.attacks.lookup import UNTRAINED, untrained
 from advfast.transfer.evaluation.scorer import Scorer, load_victims
 from advfast.transfer.evaluation.store import FOLDER, write_evaluations
-from advfast.transfer.methods.recipes import DEFAULT_LENGTHS, Recipe, make_recipe
+from advfast.transfer.methods.inputs import extra_inputs
+from advfast.transfer.methods.recipes import choose_recipe
+from advfast.transfer.methods.registry import METHODS
 from advfast.transfer.surrogates import is_surrogate
 from advfast.transfer.targets import target_index
-from advfast.transfer.train import METHODS, extra_inputs
 
 MAX_CELLS = 100_000
 _ADOPTED = ".fingerprints"
@@ -49,7 +49,7 @@ class _Cell:
     former: str
     method: str
     surrogate: str
-    precision: str
+    dtype: torch.dtype
     target: int | None
     seed: int
     options: dict[str, Any]
@@ -68,14 +68,16 @@ class _Study:
         images = self.folder(config.data).sample(config.max_images)
         victims = [located(victim, root) for victim in config.victims]
         models = load_victims(victims, device, config.precision)
-        precision = config.methods[0].over(config.train).get("precision", "auto")
+        paths = {
+            "labels": config.labels and root / config.labels,
+            "defences": [located(defence, root) for defence in config.defences],
+        }
+        first = config.methods[0]
+        dtype = self._dtype(first.method, first.over(config.train).get("precision", "auto"))
+        classes = self.surrogate(config.surrogates[0], dtype).classes
         self.scorer = Scorer(
-            images, models, self.surrogate(config.surrogates[0], precision).classes, device,
-            labels=config.labels and root / config.labels, quality=config.quality,
-            defences=[located(defence, root) for defence in config.defences],
-            skip_unreadable=config.skip_unreadable, check_accuracy=config.check_accuracy,
-            progress=progress,
-        )  # fmt: skip
+            images, models, classes, device, config.model_copy(update=paths), 0, progress
+        )
         self.scoring, self.former_scoring = (
             digest([
                 self.scorer.content, self.scorer.precision, config.quality, config.adapt,
@@ -85,18 +87,22 @@ class _Study:
             for identity in (_identity, _former_identity)
         )  # fmt: skip
 
-    def _load(self, spec: str, precision: str) -> Surrogate:
-        return load_surrogate(
-            located(spec, self.root), self.device, pick_dtype(self.device, precision)
-        )
+    def _load(self, spec: str, dtype: torch.dtype) -> Surrogate:
+        return load_surrogate(located(spec, self.root), self.device, dtype)
+
+    def _dtype(self, method: str, precision: str) -> torch.dtype:
+        """Only a training scales its loss, so only that may use fp16, and only where asked."""
+        if precision == "fp16" and method not in UNTRAINED:
+            return torch.float16
+        return pick_dtype(self.device, "auto" if precision == "fp16" else precision)
 
     def cells(self) -> Iterator[_Cell]:
         """Checks each, so that a mistake shows before any training."""
         config = self.config
         for spec, entry in product(config.surrogates, config.methods):
-            options = entry.over(config.train)
-            method, precision = options.pop("method"), options.pop("precision", "auto")
-            model = self.surrogate(spec, precision)
+            method, options = entry.method, entry.over(config.train)
+            dtype = self._dtype(method, options.get("precision", "auto"))
+            model = self.surrogate(spec, dtype)
             for given, seed in product(config.targets, config.seeds):
                 target = target_index(given, model.classes)
                 self.scorer.check(spec, model.classes, target)
@@ -112,49 +118,44 @@ class _Study:
                         f"{stem}-{digest([method, own, *rest])[:10]}"
                         for own in (_identity(model), _former_identity(model))
                     )
-                    yield _Cell(name, former, method, spec, precision, target, seed, settings)
+                    yield _Cell(name, former, method, spec, dtype, target, seed, settings)
 
     def _untrained(
-        self, entry: Method, options: dict[str, Any]
+        self, entry: MethodEntry, options: dict[str, Any]
     ) -> Iterator[tuple[dict[str, Any], Any]]:
         steps = (
             {"recipe", "iterations", "precision"} if entry.method in iterative.METHODS else set()
         )
         if unused := entry.model_fields_set - {"method"} - steps:
             raise InputError(f"{entry.method} has no setting {min(unused)!r}")
-        if (recipe := options.get("recipe", "paper")) not in iterative.ITERATIONS:
-            raise InputError(f"recipe must be paper or fast, not {recipe!r}")
-        count = options.get("iterations", iterative.ITERATIONS[recipe])
-        iterative.check_iterations(count)
+        count = entry.iterations or iterative.ITERATIONS[options.get("recipe", "paper")]
         yield {"iterations": count}, count if steps else None
 
     def _trained(
-        self, entry: Method, options: dict[str, Any], target: int | None, classes: int
+        self, entry: MethodEntry, options: dict[str, Any], target: int | None, classes: int
     ) -> Iterator[tuple[dict[str, Any], Any]]:
         config, method = self.config, entry.method
-        options = {k: v for k, v in options.items() if k not in ("training_sets", "iterations")}
-        changes = {k: v for k, v in options.items() if k in Recipe.__dataclass_fields__}
-        recipe, title = make_recipe(method, name := options.get("recipe", "paper"), changes)
-        epochs, steps, minutes = map(options.get, ("epochs", "steps", "minutes"))
-        length = Length.of(epochs, steps, minutes, DEFAULT_LENGTHS[name])
+        choice = choose_recipe(method, options)
         paths = entry.training_sets or config.training_sets
         if not paths or entry.iterations is not None:
             raise InputError(f"{method} needs training_sets, and takes no iterations")
-        examples = config.target_data if METHODS[method].needs_examples else None
-        if examples and len(config.targets) > 1 and not self.folder(examples).labels(classes):
+        shared = config.target_data if METHODS[method].needs_examples else None
+        examples = options.get("target_data", shared)
+        photos = self.folder(str(examples)) if examples else None
+        if photos and len(config.targets) > 1 and not photos.labels(classes):
             raise InputError(f"with several targets, {examples} needs a folder for each class")
         for path in paths:
-            data, photos = self.folder(path), self.folder(examples) if examples else None
-            _, labels = extra_inputs(method, data, data, photos, target, classes)
+            data = self.folder(path)
+            extra = extra_inputs(method, choice.recipe, data, data, photos, [target], classes)
             decisive = [
-                recipe.record(), title, asdict(length), self.content(path), labels,
-                examples and self.content(examples),
+                choice.recipe.record(), choice.title, asdict(choice.length), self.content(path),
+                extra.labels, examples and self.content(str(examples)),
                 {k: options.get(k) for k in ("max_images", "snapshots", "accumulate")},
             ]  # fmt: skip
             yield options | {"data": data.root, "target_data": photos and photos.root}, decisive
 
     def run(self, cell: _Cell, out: Path) -> Iterator[Path]:
-        model, name = self.surrogate(cell.surrogate, cell.precision), cell.name
+        model, name = self.surrogate(cell.surrogate, cell.dtype), cell.name
         stages = [name]
         if cell.method not in UNTRAINED:
             stored = settings_so_far(out / "runs" / cell.former)
@@ -193,7 +194,7 @@ class _Study:
     def _attack(self, cell: _Cell, run: Path) -> Adversary:
         if cell.method not in UNTRAINED:
             return Attack(run, self.device)
-        model, count = self.surrogate(cell.surrogate, cell.precision), cell.options["iterations"]
+        model, count = self.surrogate(cell.surrogate, cell.dtype), cell.options["iterations"]
         return untrained(cell.method, cell.target, model, count, cell.seed, self.device)
 
 

@@ -12,34 +12,30 @@ from typing import Any
 from torch import nn
 
 from advfast.errors import InputError
+from advfast.settings.training import Length, LoopSettings
 from advfast.training import ranks
 from advfast.training.checkpoint import Checkpoint, State
 from advfast.training.identity import differences
-from advfast.training.loop import Keeper, Length, Position, fit, piece_shares
+from advfast.training.loop import Keeper, Position, fit, piece_shares
 from advfast.training.method import Method
 from advfast.training.progress import announce
 from advfast.training.run import CHECKPOINT, SETTINGS, SKIPPED, WEIGHTS, RunWriter, new_run
 from advfast.training.signals import HeldSignals
 
-CHECKPOINT_SECONDS = 60.0
 _FIRST_SECONDS = 2  # an early checkpoint shows at once whether the disk has room
 
 
 @dataclass(frozen=True)
-class Plan:
+class Schedule:
     """How a training proceeds. `batch_size` counts the samples of all ranks and pieces."""
 
     length: Length
     batch_size: int
-    accumulate: int = 1
-    checkpoint_every: float = CHECKPOINT_SECONDS
-    snapshots: bool = False
+    loop: LoopSettings
     progress: bool = True
 
     def __post_init__(self) -> None:
-        piece_shares(self.batch_size, self.accumulate)
-        if not self.checkpoint_every >= 0:
-            raise InputError(f"checkpoint_every must be 0 or more, not {self.checkpoint_every}")
+        piece_shares(self.batch_size, self.loop.accumulate)
 
 
 @contextmanager
@@ -47,7 +43,7 @@ def training_job(
     folder: Path,
     kind: str,
     settings: Mapping[str, Any],
-    plan: Plan,
+    schedule: Schedule,
     labels: Collection[str] = (),
     *,
     may_be_finished: bool = False,
@@ -57,7 +53,7 @@ def training_job(
     `settings` must cover the data and the models, since only the same ones may resume a run.
     `labels` are their dotted keys that only name something, such as the path of the data.
     """
-    settings = {**settings, "snapshots": plan.snapshots}
+    settings = {**settings, "snapshots": schedule.loop.snapshots}
     first, *others = ranks.gather(settings | {"out": folder.name})
     if changes := [change for other in others for change in differences(first, other, labels)]:
         raise InputError(
@@ -70,14 +66,14 @@ def training_job(
                 run = new_run(folder, kind, settings, labels, may_be_finished=may_be_finished)
                 stack.enter_context(run)
         with ranks.together():
-            job = Job(folder, plan)
+            job = Job(folder, schedule)
         ranks.check_same(f"files in {folder}", [job.finished, job.stamp, job.start.steps])
         yield job
 
 
 class Job(Keeper):
-    def __init__(self, folder: Path, plan: Plan) -> None:
-        self.folder, self.plan, self.finished = folder, plan, (folder / WEIGHTS).exists()
+    def __init__(self, folder: Path, schedule: Schedule) -> None:
+        self.folder, self.schedule, self.finished = folder, schedule, (folder / WEIGHTS).exists()
         if not (folder / SETTINGS).exists():
             raise InputError(f"every rank must reach the same folder {folder}")
         self.stamp = zlib.crc32((folder / SETTINGS).read_bytes())
@@ -112,7 +108,7 @@ class Job(Keeper):
         `skipped` has a line on each image that this rank found unreadable, under a lasting key.
         """
         self._samples, self._result, self._newly_skipped = samples, result, skipped
-        self._state, plan = State(changing, method.optimizers, method.scaler), self.plan
+        self._state, schedule = State(changing, method.optimizers, method.scaler), self.schedule
         with ranks.together():
             # The first batch may take long, and until it comes a signal has nothing to wait for.
             rest = iter(batches)
@@ -122,9 +118,9 @@ class Job(Keeper):
             self._state.align()
         with self._signals, ranks.in_step(), self._naming_the_checkpoint():
             fit(
-                method, batches, plan.length, batch_size=plan.batch_size, samples=samples,
+                method, batches, schedule.length, batch_size=schedule.batch_size, samples=samples,
                 log=lambda metrics: self._write(lambda: self._run.log(metrics)),
-                show_progress=plan.progress, accumulate=plan.accumulate, keeper=self,
+                show_progress=schedule.progress, accumulate=schedule.loop.accumulate, keeper=self,
             )  # fmt: skip
             self._count_skipped()
             self._write(self._finish)
@@ -134,7 +130,7 @@ class Job(Keeper):
 
     def due(self, position: Position) -> bool:
         # The gaps start short and double, so that a brief run has checkpoints too.
-        gap = min(max(self._saved.seconds, _FIRST_SECONDS), self.plan.checkpoint_every)
+        gap = min(max(self._saved.seconds, _FIRST_SECONDS), self.schedule.loop.checkpoint_every)
         return position.seconds - self._saved.seconds >= gap or bool(self._ended_epochs(position))
 
     def keep(self, position: Position, signal: int) -> None:
@@ -152,7 +148,7 @@ class Job(Keeper):
         self._write(self._snapshot)
         if signal:
             text = f"saved step {position.steps} in {self.folder}: the same command resumes it"
-            announce(text, self.plan.progress)
+            announce(text, self.schedule.progress)
             self._signals.deliver(signal)
 
     def _resume(self) -> None:
@@ -165,7 +161,7 @@ class Job(Keeper):
         except (LookupError, RuntimeError, ValueError) as error:
             reason = repr(error)[:200]
             raise InputError(f"{self.folder / CHECKPOINT} does not fit: {reason}") from error
-        announce(f"resuming {self.folder} after step {self.start.steps}", self.plan.progress)
+        announce(f"resuming {self.folder} after step {self.start.steps}", self.schedule.progress)
         if ranks.is_first():
             self._run.cut_metrics(checkpoint.facts["metrics"])
             self._snapshot()
@@ -190,14 +186,14 @@ class Job(Keeper):
             warnings.warn(text, stacklevel=2)
 
     def _split(self) -> str:
-        return f"{ranks.count()} rank(s) × {self.plan.accumulate} piece(s)"
+        return f"{ranks.count()} rank(s) × {self.schedule.loop.accumulate} piece(s)"
 
     def _ended_epochs(self, position: Position) -> range:
         """The epochs that need a snapshot after the last step."""
-        if not self.plan.snapshots:
+        if not self.schedule.loop.snapshots:
             return range(0)
         steps = (position.steps - 1, position.steps)
-        return range(*(count * self.plan.batch_size // self._samples + 1 for count in steps))
+        return range(*(count * self.schedule.batch_size // self._samples + 1 for count in steps))
 
     def _snapshot(self) -> None:
         for epoch in self._ended_epochs(self._saved):

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from advfast.errors import InputError
 from advfast.ops.seeds import seeded as seeded
+from advfast.settings.training import Length
 from advfast.training import ranks
 from advfast.training.graphs import CudaGraphs
 from advfast.training.hardware import peak_memory, reset_peak_memory
@@ -27,34 +28,6 @@ _STEP_MODES = ("auto", "plain", "compile", "replay", "both")
 # Compiling takes about a minute, which a shorter training would not win back.
 _LONG_STEPS, _LONG_MINUTES = 10_000, 5
 _LEAST_SCALE = 2.0**-10
-
-
-@dataclass(frozen=True)
-class Length:
-    """How long to train: exactly one of the three."""
-
-    epochs: float | None = None
-    steps: int | None = None
-    minutes: float | None = None
-
-    def __post_init__(self) -> None:
-        given = {name: value for name, value in vars(self).items() if value is not None}
-        if len(given) != 1:
-            raise InputError("give only one of epochs, steps and minutes")
-        for name, value in given.items():
-            if not 0 < value < math.inf:
-                raise InputError(f"{name} must be above 0, not {value}")
-
-    @classmethod
-    def of(
-        cls, epochs: float | None, steps: int | None, minutes: float | None, default: "Length"
-    ) -> "Length":
-        return default if epochs is steps is minutes is None else cls(epochs, steps, minutes)
-
-    def share(self, steps: int, epochs: float, seconds: float) -> float:
-        if self.minutes:
-            return min(seconds / 60 / self.minutes, 1)
-        return min(steps / self.steps if self.steps else epochs / (self.epochs or 1), 1)
 
 
 class WholeBatch:

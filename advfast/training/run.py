@@ -19,7 +19,7 @@ from advfast.training.tensor_files import read_tensors, serialise
 FORMAT_VERSION = 1
 SETTINGS, METRICS, WEIGHTS = "settings.json", "metrics.jsonl", "weights.safetensors"
 CHECKPOINT, SKIPPED = "checkpoint.safetensors", "skipped.txt"
-_LOCK, _PARTIAL, _PARTIAL_FOLDER = ".advfast.lock", ".advfast.partial", ".advfast.snapshot"
+_LOCK, PARTIAL, _PARTIAL_FOLDER = ".advfast.lock", ".advfast.partial", ".advfast.snapshot"
 
 
 def check_unused(folder: Path, *, may_be_finished: bool = False) -> None:
@@ -29,14 +29,14 @@ def check_unused(folder: Path, *, may_be_finished: bool = False) -> None:
     if _holds_work(folder):
         read_settings(folder)
         return
-    present = set(os.listdir(folder)) - {_LOCK, _PARTIAL} if folder.exists() else set()
+    present = set(os.listdir(folder)) - {_LOCK, PARTIAL} if folder.exists() else set()
     if present and not (_is_run(folder) and present <= {METRICS, SETTINGS, SKIPPED}):
         raise InputError(f"{folder} holds other files: choose a new or empty folder")
 
 
 def check_empty(folder: Path, own: Collection[str] = ()) -> None:
     """`own` are names that an interrupted command has left."""
-    if folder.exists() and set(os.listdir(folder)) - {_LOCK, _PARTIAL, *own}:
+    if folder.exists() and set(os.listdir(folder)) - {_LOCK, PARTIAL, *own}:
         raise InputError(f"{folder} is not empty: choose another folder")
 
 
@@ -76,7 +76,7 @@ class RunWriter:
 
     def write(self, name: str, content: bytes) -> None:
         """The file appears whole or not at all."""
-        write_whole(self.folder / name, content, _PARTIAL)
+        write_whole(self.folder / name, content, PARTIAL)
 
     def write_settings(self, settings: Mapping[str, Any]) -> None:
         self.write(SETTINGS, json.dumps(settings, indent=2).encode())

@@ -2,6 +2,7 @@
 
 import io
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,17 +12,17 @@ from advfast.errors import InputError
 from advfast.ops import use_backend
 from advfast.ops.checks import MAX_SIDE
 from advfast.ops.quantise import budget_levels, rounded
+from advfast.settings.base import keywords
+from advfast.settings.transfer import ExportSettings
 from advfast.storage import write_whole
-from advfast.transfer.attacks.adversary import DEFAULT_EPS
 from advfast.transfer.attacks.trained import Attack
-from advfast.transfer.targets import TargetLike
 
 
 class _Program(nn.Module):
     def __init__(self, attack: Attack, eps: float) -> None:
         super().__init__()
         self.generator, self.eps = frozen_copy(attack.generator).cpu(), eps
-        self.slot = attack.targets.index(attack.target)
+        self.slot = attack.slot
         self.generator.to(memory_format=torch.contiguous_format)  # as saved weights must be
 
     def forward(self, images: Tensor) -> Tensor:
@@ -30,35 +31,28 @@ class _Program(nn.Module):
         return rounded(self.generator(clean, self.eps, slots=self.slot), clean, self.eps) / 255
 
 
-def export(
-    run: str | Path | Attack,
-    out: str | Path,
-    *,
-    eps: float = DEFAULT_EPS,
-    size: int | tuple[int, int] | None = None,
-    target: TargetLike = None,
-) -> Path:
+@keywords(ExportSettings)
+def export(run: str | Path | Attack, out: str | Path, **options: Any) -> Path:
     """Write a `torch.export` program to `out`, a new .pt2 file, and return its path.
 
     It maps any number of images in [0, 1] to adversarial ones as `Attack` does. `eps` and `size`,
     by default the run's, are fixed in it, as is the `target` of a run that has several.
     """
-    budget_levels(eps)
-    out = Path(out)
+    settings, out = ExportSettings.of(options), Path(out)
+    budget_levels(settings.eps)
     if out.suffix != ".pt2":
         raise InputError(f"torch loads exported programs from .pt2 files, so not from {out.name}")
     if out.exists():
         raise InputError(f"{out} exists already: choose another name")
     attack = run if isinstance(run, Attack) else Attack(run, "cpu")
-    attack = attack if target is None else attack.aimed(target)
-    size = attack.size if size is None else size
-    sides = (size, size) if isinstance(size, int) else size
-    if len(sides) != 2 or not all(8 <= side <= MAX_SIDE for side in sides):
-        raise InputError(f"size must be one or two sides of 8 to {MAX_SIDE} pixels, not {size}")
+    attack = attack if settings.target is None else attack.aimed(settings.target)
+    sides = settings.size or (attack.size, attack.size)
+    if max(sides) > MAX_SIDE:
+        raise InputError(f"size must be at most {MAX_SIDE} pixels a side, not {sides}")
 
     with use_backend("reference"):
         program = torch.export.export(
-            _Program(attack, eps).eval(),
+            _Program(attack, settings.eps).eval(),
             (torch.empty(2, 3, *sides),),
             dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
         )

@@ -10,14 +10,14 @@ from advfast.data.folder import ImageFolder
 from advfast.data.loader import in_order, indexed_batches
 from advfast.data.png_folder import PngFolder
 from advfast.errors import InputError
-from advfast.models.ensemble import Classifiers
 from advfast.ops.quantise import budget_levels
+from advfast.settings.base import keywords
+from advfast.settings.transfer import GenerateSettings
 from advfast.storage import digest
 from advfast.training import ranks
-from advfast.training.hardware import pick_device
 from advfast.training.progress import progress_bar
 from advfast.training.run import WEIGHTS, read_settings
-from advfast.transfer.attacks.adversary import DEFAULT_EPS, Adversary
+from advfast.transfer.attacks.adversary import Adversary
 from advfast.transfer.attacks.controls import Control
 from advfast.transfer.attacks.iterative import Iterative
 from advfast.transfer.attacks.lookup import AttackLike, as_attacks
@@ -31,23 +31,8 @@ def default_batch_size(device: torch.device, size: int) -> int:
     return min(max(4 * 224**2 // size**2, 4), 256) if device.type == "cpu" else 64
 
 
-def generate(
-    run: AttackLike,
-    *,
-    data: str | Path,
-    out: str | Path,
-    eps: float = DEFAULT_EPS,
-    clean_out: str | Path | None = None,
-    labels: str | Path | None = None,
-    skip_unreadable: bool = False,
-    target: int | str | None = None,
-    surrogate: Classifiers | None = None,
-    iterations: int | None = None,
-    seed: int = 0,
-    batch_size: int | None = None,
-    device: str | torch.device | None = None,
-    progress: bool = True,
-) -> list[Path]:
+@keywords(GenerateSettings)
+def generate(run: AttackLike, **options: Any) -> list[Path]:
     """Write `out/<relative path>.png` for each image in `data`, and return those paths.
 
     The budget holds exactly against the preprocessed images, which `clean_out` saves. `run` may be
@@ -57,21 +42,20 @@ def generate(
     After an interruption, the same call writes the images that are missing. No file is ever
     replaced, and a folder with images of another attack, budget or data is refused.
     """
+    settings = GenerateSettings.of(options)
+    eps, labels, folder = settings.eps, settings.labels, ImageFolder(settings.data)
     budget_levels(eps)
-    folder = ImageFolder(data)
-    attack, *_ = attacks = as_attacks(
-        [run], pick_device(device), target, surrogate, iterations, seed
-    )
+    attack, *_ = attacks = as_attacks([run], settings)
     target = only_target(attack.name, [each.target for each in attacks])
     known = folder.labels(attack.classes, labels) if attack.uses_labels or labels else None
     truth = known if attack.uses_labels else None
-    roots = [Path(root) for root in (out, clean_out) if root is not None]
+    roots = [root for root in (settings.out, settings.clean_out) if root is not None]
     if len({root.resolve() for root in roots}) < len(roots):
         raise InputError("the clean images need a folder of their own")
     for root in roots:
         if root.resolve().is_relative_to(folder.root.resolve()):
-            raise InputError(f"{root} lies within {data}, so its files would count as data")
-    outputs = [PngFolder(roots[0], folder, _settings(attack, eps), truth)]
+            raise InputError(f"{root} lies within {folder.root}, so its files would count as data")
+    outputs = [PngFolder(roots[0], folder, _origin(attack, eps), truth)]
     outputs += [PngFolder(root, folder, ["preprocessed", attack.size]) for root in roots[1:]]
     ranks.check_same(
         "attacks or images", [attack.name, target, eps, len(folder), list(map(str, roots))]
@@ -81,16 +65,16 @@ def generate(
             output.scan(ignored=[folder.root, *roots])
     missing = sorted(set().union(*(output.missing for output in outputs)))
 
-    size = default_batch_size(attack.device, attack.size) if batch_size is None else batch_size
+    size = settings.batch_size or default_batch_size(attack.device, attack.size)
     batches = [missing[part.start : part.stop] for part in in_order(len(missing), size)]
     batches = batches[ranks.part(len(batches))]
-    images = indexed_batches(folder.read, batches, attack.size, skip=skip_unreadable)
+    images = indexed_batches(folder.read, batches, attack.size, skip=settings.skip_unreadable)
     waiting = {index for batch in batches for index in batch}
     writing: list[Future[None]] = []
     with (
         ranks.together(),
         ThreadPoolExecutor(torch.get_num_threads()) as pool,
-        progress_bar("generating", progress) as update,
+        progress_bar("generating", settings.progress) as update,
     ):
         for batch, clean in images:
             classes = torch.tensor([truth[index] for index in batch]) if truth else None
@@ -106,7 +90,7 @@ def generate(
     return [path for index, path in enumerate(outputs[0].paths) if index not in skipped]
 
 
-def _settings(attack: Adversary, eps: float) -> list[Any] | None:
+def _origin(attack: Adversary, eps: float) -> list[Any] | None:
     """All that decides what `attack` makes of an image, or None for a user's own attack."""
     common = [attack.method, attack.recipe, attack.target, attack.size, attack.seed, eps]
     if type(attack) is Attack:

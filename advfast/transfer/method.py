@@ -12,12 +12,12 @@ from advfast.models.ensemble import Surrogate
 from advfast.models.windows import on_windows, takes_windows
 from advfast.ops import sample_views, sic_views
 from advfast.ops.precision import autocast
+from advfast.settings.transfer import Recipe
 from advfast.training.hardware import loss_scaler
 from advfast.training.loop import cosine_decay, faded
 from advfast.training.method import Method, Progress
 from advfast.transfer.generator.model import Generator
 from advfast.transfer.generator.tiles import random_windows
-from advfast.transfer.methods.recipes import Recipe
 
 # Without weight decay, tanh saturates early and the pattern stays the first texture that it found.
 _PATTERN: dict[str, Any] = {"lr": 0.25, "betas": (0.0, 0.99), "weight_decay": 0.15, "eps": 1e-12}

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from enum import Enum
 
 from advfast.data.classes import class_index, class_name
 from advfast.errors import InputError
@@ -13,15 +12,6 @@ MAX_TARGETS = 1000
 
 TargetLike = int | str | None
 TargetsLike = TargetLike | Iterable[int | str]
-
-
-class Unset(Enum):
-    """No target was given. None is one: it asks for an untargeted attack."""
-
-    UNSET = "unset"
-
-
-UNSET = Unset.UNSET
 
 
 def target_index(target: TargetLike, classes: int) -> int | None:

@@ -12,7 +12,7 @@ from advfast.bench.case import compiled
 from advfast.engine.program import Program
 from advfast.errors import InputError
 from advfast.ops.dispatch import Kernel
-from advfast.transfer.train import METHODS
+from advfast.transfer.methods.registry import METHODS
 from tests.toys import colour_classifier
 
 CPU = torch.device("cpu")

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from advfast.models.generators import ResNetGenerator
-from advfast.training.loop import Length
+from advfast.settings.training import Length
 from advfast.transfer import train
 from tests.cli.conftest import cli as cli
 from tests.data.mat_files import save_v5

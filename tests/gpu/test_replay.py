@@ -10,8 +10,9 @@ from torch._dynamo.backends.common import aot_autograd
 
 from advfast.errors import InputError
 from advfast.ops import sample_views
+from advfast.settings.training import Length
 from advfast.training import op_log
-from advfast.training.loop import Length, fit, stepper, updater
+from advfast.training.loop import fit, stepper, updater
 from advfast.training.method import Method, parameters_of, ramp
 from advfast.training.stepper import RECORDED, GpuStepper
 from tests.gpu.toys import CASES, DEVICE, network, plain, replaying

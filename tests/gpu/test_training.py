@@ -7,7 +7,7 @@ from torch import nn
 from advfast.retrieval import crossmodal
 from advfast.training.stepper import RECORDED
 from advfast.transfer import Classifier, evaluate, train
-from advfast.transfer.train import METHODS
+from advfast.transfer.methods.registry import METHODS
 from tests.gpu import toys
 from tests.toys import colour_classifier, write_images
 from tests.training.toy_job import Crash, crashing, metrics, weights

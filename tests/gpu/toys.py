@@ -10,13 +10,14 @@ from advfast.data.pairs import Pairs
 from advfast.models.classifier import Classifier, FrozenClassifier
 from advfast.retrieval.crossmodal import Encoders, Target, hashing
 from advfast.retrieval.crossmodal.budgets import make_budget
-from advfast.retrieval.crossmodal.regenet import ReGeNetMethod, Settings
+from advfast.retrieval.crossmodal.regenet import ReGeNetMethod
+from advfast.settings.retrieval import ReGeNetRecipe
 from advfast.training.graphs import CudaGraphs
 from advfast.training.loop import updater
 from advfast.training.stepper import GpuStepper, Stepper
 from advfast.transfer.generator.model import Generator
-from advfast.transfer.methods.recipes import make_recipe
-from advfast.transfer.train import METHODS
+from advfast.transfer.methods.recipes import choose_recipe
+from advfast.transfer.methods.registry import METHODS
 from tests.gpu.tape import Tape
 from tests.toys import with_statistics
 
@@ -47,7 +48,8 @@ def _bits(width, device):
 
 
 def transfer(name, recipe, device, dtype=torch.float32, target=1, model=None, **changes):
-    settings, _ = make_recipe(name, recipe, changes | ({} if name == "pattern" else {"width": 2}))
+    changes |= {"recipe": recipe} | ({} if name == "pattern" else {"width": 2})
+    settings = choose_recipe(name, changes).recipe
     source = Classifier(model or network(), SIZE, [0.5] * 3, [0.25] * 3)
     surrogate = FrozenClassifier(source, device, dtype)
     generator = Generator(settings, SIZE, np.size(target)).to(device)
@@ -71,7 +73,7 @@ def regenet(words, device, dtype=torch.float32):
     def batch(device):
         return {"image": images(device), "text": _bits(WORDS, device).float()}, _bits(3, device)
 
-    return ReGeNetMethod(target, budgets, Settings(width=2, depth=1)), batch
+    return ReGeNetMethod(target, budgets, ReGeNetRecipe(width=2, depth=1)), batch
 
 
 def hashed(name, device, dtype=torch.float32):

@@ -12,7 +12,11 @@ import timm
 import torch
 from safetensors.torch import save_file
 
+from advfast.storage import digest
 from advfast.study import run_study
+from advfast.study.config import read_config
+from advfast.study.retrieval import decisive
+from advfast.study.transfer import _Study
 from advfast.transfer import evaluate
 from advfast.transfer.evaluation.store import read_evaluations
 from tests.toys import write_images
@@ -76,3 +80,36 @@ def test_its_run_knows_its_surrogate_and_no_other(stored):
     assert [result.victims[0].white_box for result in results] == [True, True]
     write_inputs(shift=-0.5)
     assert not evaluate(max(stored), **options)[0].victims[0].white_box
+
+
+def test_names_hold_for_every_kind_of_setting(stored):
+    """The digests are those of advfast 0.3."""
+    Path("study.toml").write_text(f"""
+    methods = [
+      "noise", {{ method = "mim", iterations = 3 }}, "dim", "gap",
+      {{ method="cbla", recipe="paper", lr=1, batch_size=3, generator="resnet", eps="8/255" }},
+      {{ method="cbla", epochs=2, crop=1, snapshots=true, accumulate=2, max_images=1 }},
+      {{ method = "ttp", minutes = 3, strength = 1 }},
+    ]
+    surrogates = "{MODEL}"
+    targets = 2
+    training_sets = "photos"
+    target_data = "held-out"
+    data = "held-out"
+    victims = "{MODEL}"
+    train = {{ recipe = "fast", width = 4, batch_size = 2, fade = 0.5, precision = "fp32" }}
+    """)
+    cells = _Study(read_config("study.toml"), Path(), torch.device("cpu"), False).cells()
+    assert [cell.former[-10:] for cell in cells] == [
+        "24a8f2e375", "626bfa2a19", "1fc8ea2c51", "f8a3d4bec6", "5ab959242c", "abd1cecaa7",
+        "0318854d28",
+    ]  # fmt: skip
+
+
+def test_names_hold_in_retrieval_studies():
+    first, second = read_config("regenet-table3"), read_config("regenet-table4")
+    sections = [first.train, *first.attacks.values(), *second.attacks.values()]
+    assert [digest(decisive(section)) for section in sections] == [
+        "52c9de0e105c03d0", "70e003c3ae043781", "ea20732991ac46b1", "b966259d96e90c8e",
+        "b56268d3a4f9ef62",
+    ]  # fmt: skip

@@ -106,7 +106,7 @@ def test_changed_inputs_are_scored_again(study, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("victims", "victim", "victim: Extra"),
+        ("victims", "victim", "did you mean victims"),
         ('"pattern"]', '"pattern", "ttp"]', "images of the target class"),
         ('"pattern"]', '"pattern", "cbal"]', "method must"),
         ("[0, 1]", "[0, 3]", "outside 0 to 2"),

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from advfast.errors import InputError
+from advfast.settings.training import Length, LoopSettings
 from advfast.training import loop
-from advfast.training.loop import Length, fit
+from advfast.training.loop import fit
 from advfast.training.method import Method
 
 
@@ -54,4 +55,4 @@ def test_a_non_finite_loss_stops_training():
 @pytest.mark.parametrize("given", [{"steps": 1, "epochs": 1}, {"steps": 0}, {"minutes": -1}])
 def test_bad_lengths(given):
     with pytest.raises(InputError):
-        Length(**given)
+        LoopSettings.of(given)

@@ -10,8 +10,9 @@ from safetensors.torch import load_file
 
 from advfast.data.loader import shuffled
 from advfast.errors import InputError
+from advfast.settings.training import Length
 from advfast.training import ranks
-from advfast.training.loop import Length, cosine_decay
+from advfast.training.loop import cosine_decay
 from tests.training.toy_job import BATCH, DATA, SAMPLES, At, Crash, Gan, metrics, train, weights
 
 

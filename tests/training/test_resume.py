@@ -14,9 +14,9 @@ import pytest
 import torch
 
 from advfast.errors import InputError
+from advfast.settings.training import Length
 from advfast.training import checkpoint, loop
 from advfast.training.checkpoint import Checkpoint
-from advfast.training.loop import Length
 from advfast.training.run import CHECKPOINT, open_run
 from tests.training.toy_job import At, Crash, metrics, started, train, weights
 

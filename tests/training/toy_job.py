@@ -14,9 +14,10 @@ from torch import nn
 
 from advfast.data.loader import shuffled
 from advfast.ops.seeds import seeded
+from advfast.settings.training import Length, LoopSettings
 from advfast.training import loop
-from advfast.training.job import Plan, training_job
-from advfast.training.loop import Length, cosine_decay
+from advfast.training.job import Schedule, training_job
+from advfast.training.loop import cosine_decay
 from advfast.training.method import Method
 
 SAMPLES, BATCH = 20, 7
@@ -58,7 +59,8 @@ class Gan(Method):
 def train(folder, length=None, *, plain=False, hook=None, settings=None, **options):
     """`hook(method, step)` runs within each step, and may return a factor on its batch."""
     length = length or Length(steps=12)
-    plan = Plan(length, BATCH, **{"checkpoint_every": 0, "progress": False} | options)
+    progress = options.pop("progress", False)
+    plan = Schedule(length, BATCH, LoopSettings.of({"checkpoint_every": 0} | options), progress)
     record = {"length": vars(length)} | (settings or {})
     with seeded(0, torch.device("cpu")), training_job(folder, "toy", record, plan, ["name"]) as job:
         method = Gan(plain, hook)

@@ -3,14 +3,14 @@ from itertools import pairwise
 import pytest
 import torch
 
-from advfast.training.loop import Length
+from advfast.settings.training import Length
 from advfast.transfer.methods.fitting import fitted
-from advfast.transfer.methods.recipes import RECIPES
+from advfast.transfer.methods.recipes import choose_recipe
 
 
 def sizes(length, device="cpu", targets=1, accumulate=1, **changes):
-    recipe = RECIPES["cbla"]["fast"]
-    recipe = fitted(recipe, changes, length, 1000, targets, accumulate, torch.device(device))
+    choice = choose_recipe("cbla", {"recipe": "fast"} | vars(length) | changes)
+    recipe = fitted(choice, 1000, targets, accumulate, torch.device(device))
     return recipe.batch_size, recipe.width
 
 

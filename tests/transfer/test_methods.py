@@ -12,8 +12,8 @@ from advfast.models.generators import ResNetGenerator
 from advfast.ops import sample_views, sic_views
 from advfast.transfer import Classifier, evaluate, import_checkpoint
 from advfast.transfer.generator.model import Generator
-from advfast.transfer.methods.recipes import make_recipe
-from advfast.transfer.train import METHODS
+from advfast.transfer.methods.recipes import choose_recipe
+from advfast.transfer.methods.registry import METHODS
 from tests.toys import SIZE, colour_classifier, write_images
 
 CPU, ONES = torch.device("cpu"), torch.ones(3, dtype=torch.long)
@@ -23,7 +23,7 @@ class Case:
     """A method on three images, with what its formula needs."""
 
     def __init__(self, name, target=1):
-        recipe, _ = make_recipe(name, "paper", {"width": 2, "dropout": 0.0})
+        recipe = choose_recipe(name, {"width": 2, "dropout": 0.0}).recipe
         source = colour_classifier(30)
         self.model, self.generator = source.module.eval(), Generator(recipe, SIZE)
         self.method = METHODS[name](self.generator, FrozenClassifier(source, CPU), target, recipe)
@@ -58,7 +58,7 @@ def test_gap_and_cda_losses(target):
 
 
 def test_cbla_counts_an_unturned_view_that_it_does_not_compute():
-    recipe, _ = make_recipe("cbla", "paper", {"width": 2})
+    recipe = choose_recipe("cbla", {"width": 2}).recipe
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * SIZE**2, 4))
     generator, clean = Generator(recipe, SIZE), torch.rand(8, 3, SIZE, SIZE)
     method = METHODS["cbla"](generator, FrozenClassifier(Classifier(model, SIZE), CPU), 1, recipe)

@@ -5,7 +5,7 @@ from PIL import Image
 
 from advfast.errors import InputError
 from advfast.transfer import Attack, evaluate, export, generate, summarise
-from advfast.transfer.targets import UNSET, target_indices
+from advfast.transfer.targets import target_indices
 from tests.toys import SIZE, colour_classifier, read_pixels
 
 TARGETS = [2, 0, 1]
@@ -79,11 +79,12 @@ def test_evaluate_chooses_and_baselines_follow(several, photos):
     for runs, target, expected in [
         ([several], "1,2", [1, 2]),
         ([several.aimed(0)], None, [0]),
-        ([several, "noise"], UNSET, TARGETS * 2),
+        ([several, "noise"], ..., TARGETS * 2),
         ([several, "noise"], None, [*TARGETS, None]),
         ([several, "noise"], 1, [1, 1]),
     ]:
-        assert [r.target for r in scored(*runs, photos=photos, target=target)] == expected
+        given = {} if target is ... else {"target": target}
+        assert [r.target for r in scored(*runs, photos=photos, **given)] == expected
 
 
 def test_generate_and_export_take_one(several, photos, tmp_path):

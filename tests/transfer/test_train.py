@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from advfast.errors import InputError
 from advfast.models.classifier import FrozenClassifier
 from advfast.ops import sample_views, sic_views
+from advfast.settings.transfer import Recipe
 from advfast.transfer import Attack, evaluate, train
 from advfast.transfer.generator.model import Generator
 from advfast.transfer.methods.cbla import Cbla
-from advfast.transfer.methods.recipes import Recipe
 from tests.toys import SIZE, colour_classifier
 
 FORMULAS = {

@@ -1,16 +1,16 @@
 """The output folder of an attack, which can be resumed until it holds results.json."""
 
-import json
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from advfast.results import write_result
 from advfast.retrieval.crossmodal.results import AttackResult
 from advfast.training import ranks
-from advfast.training.run import check_empty, check_unused, locked
+from advfast.training.run import PARTIAL, check_empty, check_unused, locked
 
-QUERIES, RESULTS = "queries", "results.json"
+QUERIES, RESULTS, PICTURE = "queries", "results.json", "top-results.png"
 _SCORING = ".advfast.scoring"  # marks queries/ as unfinished output, which is safe to delete
 
 
@@ -30,7 +30,7 @@ def scoring_in(folder: Path, trains: bool) -> Iterator[Callable[[AttackResult], 
     def save(result: AttackResult) -> None:
         with ranks.together():
             if ranks.is_first():
-                writer.write(RESULTS, json.dumps(result.as_dict(), indent=2).encode())
+                write_result(folder / RESULTS, result, PARTIAL)
                 (folder / _SCORING).unlink()
 
     with ExitStack() as stack:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
 
-from advfast.data.loader import check_batch_size, shuffled
+from advfast.data.loader import shuffled
 from advfast.data.pairs import Pairs, load_pairs
 from advfast.data.training import TrainingImages, pick_decoder
 from advfast.engine.workarounds import RightPools
@@ -26,11 +26,14 @@ from advfast.retrieval.crossmodal import losses
 from advfast.retrieval.crossmodal.fingerprint import images_fingerprint
 from advfast.retrieval.crossmodal.inputs import chunks
 from advfast.retrieval.crossmodal.target import Encoders, batch_size_for
+from advfast.settings.base import keywords
+from advfast.settings.retrieval import TrainHashingSettings
+from advfast.settings.training import Length
 from advfast.training import ranks
 from advfast.training.hardware import pick_device, pick_dtype
 from advfast.training.identity import probe, probe_images
-from advfast.training.job import CHECKPOINT_SECONDS, Plan, training_job
-from advfast.training.loop import Length, WholeBatch, cosine_decay
+from advfast.training.job import Schedule, training_job
+from advfast.training.loop import WholeBatch, cosine_decay
 from advfast.training.method import Method, Progress
 from advfast.training.progress import progress_bar
 from advfast.training.run import check_unused, open_run, settings_so_far
@@ -40,7 +43,6 @@ LOSSES: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
     "dcmh": losses.dcmh,
     "cmhh": losses.cmhh,
 }
-MAX_BITS = 4096
 _HIDDEN, _RATE, _BACKBONE_RATE = 1024, 1e-3, 2e-5
 
 
@@ -161,57 +163,40 @@ def _features(
 
 
 @torch.inference_mode(False)
-def train(
-    method: str,
-    *,
-    data: str | Path | Pairs,
-    out: str | Path,
-    bits: int = 32,
-    backbone: str = "resnet50",
-    fine_tune: bool = False,
-    split: str | None = None,
-    split_seed: int = 0,
-    epochs: float | None = None,
-    steps: int | None = None,
-    minutes: float | None = None,
-    batch_size: int = 64,
-    accumulate: int = 1,
-    checkpoint_every: float = CHECKPOINT_SECONDS,
-    snapshots: bool = False,
-    seed: int = 0,
-    device: str | torch.device | None = None,
-    precision: str = "auto",
-    decoder: str = "auto",
-    progress: bool = True,
-) -> HashingModel:
+@keywords(TrainHashingSettings)
+def train(method: str, **options: Any) -> HashingModel:
     """Train "dcmh" or "cmhh" on the training rows of `data`, by default for 100 epochs.
 
     The backbone is a timm name. It is frozen, and its features are computed once, unless
     `fine_tune`. Pairs that hold image features need none. An unfinished run in `out` is resumed.
     """
-    method, out, where = method.lower(), Path(out), pick_device(device)
+    method, settings = method.lower(), TrainHashingSettings.of(options)
     if method not in LOSSES:
         raise InputError(f"method must be one of {', '.join(LOSSES)}, not {method!r}")
-    if not 1 <= bits <= MAX_BITS:
-        raise InputError(f"bits must lie in 1 to {MAX_BITS}, not {bits}")
-    length, dtype = Length.of(epochs, steps, minutes, Length(100)), pick_dtype(where, precision)
-    check_batch_size(batch_size)
-    plan = Plan(length, batch_size, accumulate, checkpoint_every, snapshots, progress)
-    decoder = pick_decoder(where, decoder)
+    out, seed, fine_tune = settings.out, settings.seed, settings.fine_tune
+    where = pick_device(settings.device)
+    length, dtype = settings.length(Length(100)), pick_dtype(where, settings.precision)
+    schedule = Schedule(length, settings.batch_size, settings, settings.progress)
+    decoder, pairs = pick_decoder(where, settings.decoder), settings.data
     check_unused(out)
-    if isinstance(data, Pairs) and split is not None:
+    if not isinstance(pairs, Pairs):
+        pairs = load_pairs(pairs, split=settings.split, seed=settings.split_seed)
+    elif settings.split is not None:
         raise InputError("these pairs are split already")
-    pairs = data if isinstance(data, Pairs) else load_pairs(data, split=split, seed=split_seed)
-    settings: dict[str, Any] = {
+    record: dict[str, Any] = {
         "method": method,
-        "bits": bits,
+        "bits": settings.bits,
         "backbone": None,
         "preprocessing": {},
         "fine_tune": fine_tune,
         "length": asdict(length),
-        "batch_size": batch_size,
+        "batch_size": settings.batch_size,
         "seed": seed,
-        "data": {"split": split, "seed": split_seed, "fingerprint": pairs.fingerprint()},
+        "data": {
+            "split": settings.split,
+            "seed": settings.split_seed,
+            "fingerprint": pairs.fingerprint(),
+        },
         "images_fingerprint": images_fingerprint(pairs),
         "vocabulary": pairs.vocabulary,
     }
@@ -220,24 +205,24 @@ def train(
         module: Any = nn.Identity()
         images = None
         if pairs.read_image:
-            source = load_timm(backbone)
+            source = load_timm(settings.backbone)
             module = source.module
             module.reset_classifier(0)
             extract = FrozenClassifier(source, where, dtype, encoder=True)
             size = extract.size
-            settings["backbone"] = module.pretrained_cfg["architecture"]
-            settings["preprocessing"] = {"size": size, "mean": extract.mean, "std": extract.std}
-            settings["dtype"] = str(dtype).removeprefix("torch.")
+            record["backbone"] = module.pretrained_cfg["architecture"]
+            record["preprocessing"] = {"size": size, "mean": extract.mean, "std": extract.std}
+            record["dtype"] = str(dtype).removeprefix("torch.")
             with torch.no_grad():
                 outputs = extract(probe_images(size, where)).to(dtype)
             # A run that hashed only the parameters resumes too: the probe covers the buffers.
             stored = settings_so_far(out).get("pretrained", {}).get("fingerprint")
             known = stored if stored == extract.parameters_fingerprint else extract.fingerprint
-            settings["pretrained"] = {"fingerprint": known} | probe(outputs)
+            record["pretrained"] = {"fingerprint": known} | probe(outputs)
             images = TrainingImages(
                 pairs.read_image, pairs.train, size, where, decoder=decoder, cache=fine_tune
             )
-            used, features = _features(extract, images, pairs, where, progress)
+            used, features = _features(extract, images, pairs, where, settings.progress)
         elif fine_tune:
             raise InputError(
                 "these pairs hold image features, so there is no backbone to fine-tune"
@@ -248,15 +233,15 @@ def train(
             features = torch.from_numpy(pairs.image_features[used]).to(where)
         texts = torch.from_numpy(pairs.texts[used]).to(where).float()
         labels = torch.from_numpy(pairs.labels[used]).to(where)
-        settings["inputs"] = [features.shape[1], texts.shape[1]]
+        record["inputs"] = [features.shape[1], texts.shape[1]]
 
-        network = _network(module, settings).to(where, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        network = _network(module, record).to(where, memory_format=torch.channels_last)  # type: ignore[call-overload]
         training = _Training(network, method, fine_tune, dtype)
         heads = [part for part in network.modules() if isinstance(part, _Head)]
         for head, examples in zip(heads, (features, texts), strict=True):
             head.standardise(examples)
-        with training_job(out, KIND, settings, plan) as job:
-            order = job.remaining(shuffled(len(texts), batch_size, seed))
+        with training_job(out, KIND, record, schedule) as job:
+            order = job.remaining(shuffled(len(texts), settings.batch_size, seed))
 
             def batch(used: list[int], pixels: Tensor | None = None) -> tuple[Tensor, ...]:
                 rows = upload(torch.tensor(used), where)

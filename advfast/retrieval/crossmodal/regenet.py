@@ -1,7 +1,7 @@
 """ReGeNet: generators that turn a query into an adversarial one in a single forward pass."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
 from itertools import starmap
 from pathlib import Path
@@ -27,10 +27,11 @@ from advfast.retrieval.crossmodal.fingerprint import images_fingerprint
 from advfast.retrieval.crossmodal.inputs import MODALITIES, OTHER, vectors
 from advfast.retrieval.crossmodal.losses import likelihood, share_a_label
 from advfast.retrieval.crossmodal.target import Target
+from advfast.settings.retrieval import ReGeNetChanges, ReGeNetRecipe
 from advfast.training import ranks
 from advfast.training.hardware import pick_device, pick_dtype
 from advfast.training.identity import probe
-from advfast.training.job import Plan, training_job
+from advfast.training.job import Schedule, training_job
 from advfast.training.loop import WholeBatch, cosine_decay, faded
 from advfast.training.method import Method, Progress, Updates
 from advfast.training.run import open_run
@@ -45,33 +46,13 @@ _PATTERN = {"lr": 0.1, "betas": (0.0, 0.99), "weight_decay": 0.08}
 _KEPT_WORDS, _ADDED_WORDS = 0.5, 0.3
 
 
-@dataclass(frozen=True)
-class Settings:
-    label_network: bool = True
-    gcn: bool = True  # needs the label network, whose features link the graph
-    decoys: int = 2
-    width: int = 32
-    depth: int = 2
-    gamma: float = 1.0
-    phi: float = 0.01
-    batch_size: int = 8
-
-    def __post_init__(self) -> None:
-        limits = {"decoys": 64, "width": 256, "depth": 32, "batch_size": 65_536}
-        for name, limit in limits.items():
-            if not 1 <= (value := getattr(self, name)) <= limit:
-                raise InputError(f"{name} must lie in 1 to {limit}, not {value}")
-        if not (self.gamma >= 0 and self.phi >= 0):
-            raise InputError("gamma and phi must not be negative")
-
-
 class Generators(nn.Module):
     """What generation needs. `shapes` gives one query's shape for each modality."""
 
-    def __init__(self, settings: Settings, shapes: dict[str, list[int]], classes: int) -> None:
+    def __init__(self, recipe: ReGeNetRecipe, shapes: dict[str, list[int]], classes: int) -> None:
         super().__init__()
-        self.decoys = Decoys(classes, settings.decoys)
-        guided, features = settings.label_network, networks.LABEL_FEATURES
+        self.decoys = Decoys(classes, recipe.decoys)
+        guided, features = recipe.label_network, networks.LABEL_FEATURES
         self.label_network = networks.mlp(classes, 4 * features, features) if guided else None
         slots = len(self.decoys.chosen) + classes if guided else 1
         self.generators = nn.ModuleDict()
@@ -79,7 +60,7 @@ class Generators(nn.Module):
             self.generators[modality] = (
                 networks.VectorGenerator(shape[0], slots)
                 if len(shape) == 1
-                else networks.ImageGenerator(shape[1], settings.width, settings.depth, slots)
+                else networks.ImageGenerator(shape[1], recipe.width, recipe.depth, slots)
             )
 
     def guidance(self, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -108,20 +89,20 @@ class ReGeNetMethod(Method, WholeBatch):
 
     compiles = ("_generator_loss",)
 
-    def __init__(self, target: Target, budgets: dict[str, Budget], settings: Settings) -> None:
-        self.target, self.budgets, self.settings = target, budgets, settings
+    def __init__(self, target: Target, budgets: dict[str, Budget], recipe: ReGeNetRecipe) -> None:
+        self.target, self.budgets, self.recipe = target, budgets, recipe
         self.shapes = {m: query_shape(target.pairs, m, target.size) for m in budgets}
         self.spans = {m: _span(target.pairs, m) for m in budgets}
         pairs = target.pairs
         self.bag_of_words = pairs.bag_of_words
         self.word_shares = torch.from_numpy(pairs.texts[pairs.train].mean(0)).to(target.device)
         classes, codes = target.train_labels.shape[1], target.train_codes
-        self.model = Generators(settings, self.shapes, classes)
+        self.model = Generators(recipe, self.shapes, classes)
         self.critics = nn.ModuleDict(
             {m: networks.discriminator(shape, classes + 1) for m, shape in self.shapes.items()}
         )
         fused: Any = sum(generator.features for generator in self.model.generators.values())
-        use_gcn = settings.gcn and settings.label_network
+        use_gcn = recipe.gcn and recipe.label_network
         self.gcn = networks.Gcn(fused, codes["text"].shape[1]) if use_gcn else None
 
         self.trained = trained = nn.ModuleList([self.model, self.gcn or nn.Identity()])
@@ -186,8 +167,8 @@ class ReGeNetMethod(Method, WholeBatch):
             reconstruction = change + ALPHA * F.mse_loss(codes, binary)
             terms.append(
                 self._relevance(m, codes, labels, decoy, graph)
-                + self.settings.gamma * reconstruction
-                + self.settings.phi * self._judged(m, fake, decoy, 0)
+                + self.recipe.gamma * reconstruction
+                + self.recipe.phi * self._judged(m, fake, decoy, 0)
             )
         return torch.stack(terms).sum()
 
@@ -207,7 +188,7 @@ class ReGeNetMethod(Method, WholeBatch):
         """`graph` is the GCN's codes for the batch, and their labels."""
         others, known = self.target.train_codes[OTHER[modality]], self.target.train_labels
         loss = likelihood(codes, others, ~share_a_label(labels, known))
-        if self.settings.label_network:
+        if self.recipe.label_network:
             loss = loss + PULL * likelihood(codes, others, share_a_label(decoy, known))
         if graph is not None:
             loss = loss + PULL * likelihood(codes, graph[0], share_a_label(decoy, graph[1]))
@@ -248,7 +229,7 @@ class ReGeNet:
         self.folder, self.device = Path(folder), pick_device(device)
         self.dtype = pick_dtype(self.device, precision)
         with open_run(self.folder, KIND) as (stored, weights), torch.random.fork_rng([]):
-            self.settings = Settings(**stored["settings"])
+            self.recipe = ReGeNetRecipe(**ReGeNetChanges.of(stored["settings"]).given())
             self.shapes: dict[str, list[int]] = stored["shapes"]
             self.classes: list[str] = stored["classes"]
             self.vocabulary: list[str] | None = stored["vocabulary"]
@@ -256,7 +237,7 @@ class ReGeNet:
                 m: (Words if "count" in budget else Box)(**budget)
                 for m, budget in stored["budgets"].items()
             }
-            self.model = Generators(self.settings, self.shapes, len(self.classes))
+            self.model = Generators(self.recipe, self.shapes, len(self.classes))
             self.model.load_state_dict(weights)
         _channels_last(self.model.to(self.device).eval())
 
@@ -294,8 +275,8 @@ class ReGeNet:
 def train_regenet(
     target: Target,
     budgets: dict[str, Budget],
-    settings: Settings,
-    plan: Plan,
+    recipe: ReGeNetRecipe,
+    schedule: Schedule,
     out: Path,
     seed: int,
     decoder: str = "auto",
@@ -309,12 +290,12 @@ def train_regenet(
         raise InputError(f"ReGeNet takes at most {MAX_CLASSES} classes, not {len(pairs.classes)}")
     record = {
         "model": target.name,
-        "settings": asdict(settings),
+        "settings": asdict(recipe),
         "budgets": {m: asdict(budget) for m, budget in budgets.items()},
         "shapes": {m: query_shape(pairs, m, target.size) for m in budgets},
         "classes": pairs.classes,
         "vocabulary": pairs.vocabulary,
-        "length": asdict(plan.length),
+        "length": asdict(schedule.length),
         "seed": seed,
         "dtype": str(target.dtype).removeprefix("torch."),
         "data": {
@@ -336,12 +317,12 @@ def train_regenet(
         }
         return queries, target.labels(rows[used])
 
-    with training_job(out, KIND, record, plan, ["model"], may_be_finished=True) as job:
+    with training_job(out, KIND, record, schedule, ["model"], may_be_finished=True) as job:
         if job.finished:
             return
-        order = job.remaining(shuffled(len(rows), settings.batch_size, seed))
+        order = job.remaining(shuffled(len(rows), recipe.batch_size, seed))
         with seeded(seed, target.device):
-            training = ReGeNetMethod(target, budgets, settings)
+            training = ReGeNetMethod(target, budgets, recipe)
             job.train(
                 training,
                 starmap(batch, images.batches(order)) if images else map(batch, order),

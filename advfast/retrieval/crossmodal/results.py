@@ -1,14 +1,12 @@
 """The results of an attack on retrieval, and their JSON form."""
 
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
-from advfast.storage import read_versioned
+from advfast.results import UNSTORED, as_stored
 
-FORMAT_VERSION = 1
 TASKS = {"image": "I→T", "text": "T→I"}
 
 
@@ -39,7 +37,8 @@ class TaskResult:
     clean: float
     chance: float
     rows: list[Row]
-    examples: list[TopResults] = field(default_factory=list, repr=False, compare=False)
+    # `TopResults`, whose tensors pydantic cannot describe.
+    examples: list[Any] = field(default_factory=list, repr=False, compare=False, metadata=UNSTORED)
 
     def share_of_drop(self, row: Row) -> float | None:
         """`row`'s drop in MAP over that of the strongest iterative row with the same labels."""
@@ -65,25 +64,4 @@ class AttackResult:
     tasks: list[TaskResult]
 
     def as_dict(self) -> dict[str, Any]:
-        tasks = [
-            {
-                name: getattr(task, name)
-                for name in ("modality", "budget", "queries", "clean", "chance")
-            }
-            | {"rows": [asdict(row) for row in task.rows]}
-            for task in self.tasks
-        ]
-        return {"format_version": FORMAT_VERSION, "model": self.model, "tasks": tasks}
-
-    @classmethod
-    def read(cls, path: Path) -> "AttackResult":
-        """From a results.json, which holds no examples."""
-
-        def parse(stored: dict[str, Any]) -> "AttackResult":
-            tasks = [
-                TaskResult(**task | {"rows": [Row(**row) for row in task["rows"]]})
-                for task in stored["tasks"]
-            ]
-            return cls(stored["model"], tasks)
-
-        return read_versioned(path, FORMAT_VERSION, parse)
+        return as_stored(self)

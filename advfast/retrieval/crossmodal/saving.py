@@ -12,8 +12,9 @@ from advfast.data.images import write_png
 from advfast.data.pairs import Pairs
 from advfast.ops.precision import ieee_fp32
 from advfast.ops.quantise import host_bytes
+from advfast.pictures import save_grid
 from advfast.retrieval.crossmodal.inputs import OTHER
-from advfast.retrieval.crossmodal.results import TopResults
+from advfast.retrieval.crossmodal.results import TASKS, AttackResult, TopResults
 from advfast.retrieval.crossmodal.target import Target
 from advfast.storage import write_whole
 
@@ -87,3 +88,17 @@ def example(
         results.append((_shown(target, OTHER[modality], found), classes, relevant))
     query = _shown(target, modality, row, x)
     return TopResults(title, f"{note}{query}" if isinstance(query, str) else query, results)
+
+
+def save_top_results(path: Path, result: AttackResult) -> None:
+    """A row for each query, before and after the attack: the query, then what it retrieves."""
+    rows = [
+        [(example.query, f"{TASKS[task.modality]}, {example.title}")]
+        + [
+            (item, f"{'✓' if good else '✗'} {classes:.24}")
+            for item, classes, good in example.results
+        ]
+        for task in result.tasks
+        for example in task.examples
+    ]
+    save_grid(path, rows, inches=1.9)

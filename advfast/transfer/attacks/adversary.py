@@ -12,8 +12,7 @@ from torch import Tensor
 from advfast.errors import InputError
 from advfast.ops.checks import check_images, in_unit_range
 from advfast.ops.quantise import host_bytes, quantise
-
-DEFAULT_EPS = 16 / 255
+from advfast.settings.transfer import DEFAULT_EPS
 
 
 class Adversary(ABC):

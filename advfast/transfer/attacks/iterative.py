@@ -11,6 +11,7 @@ from advfast.models.ensemble import Classifiers, Surrogate, load_surrogate, memb
 from advfast.models.outputs import check_finite
 from advfast.ops.seeds import seeded
 from advfast.ops.uploads import upload
+from advfast.settings.transfer import AttackSettings
 from advfast.training.hardware import pick_device, pick_dtype
 from advfast.transfer.attacks.adversary import Adversary
 from advfast.transfer.defences import NO_DEFENCE, Defence, resize_and_pad
@@ -20,14 +21,8 @@ from advfast.transfer.targets import target_index
 
 METHODS = ("mim", "dim")
 ITERATIONS = {"paper": 300, "fast": 20}
-MAX_ITERATIONS = 100_000
 STEP, DIVERSITY, ENLARGED = 2 / 255, 0.5, 1.1
 DRAWS = 4  # of a random defence, in each step
-
-
-def check_iterations(iterations: int) -> None:
-    if not 1 <= iterations <= MAX_ITERATIONS:
-        raise InputError(f"iterations must lie in 1 to {MAX_ITERATIONS:,}, not {iterations}")
 
 
 class Iterative(Adversary):
@@ -50,7 +45,7 @@ class Iterative(Adversary):
         self.name = self.method = method.lower()
         if self.method not in METHODS:
             raise InputError(f"method must be one of {', '.join(METHODS)}, not {method!r}")
-        check_iterations(iterations)
+        AttackSettings.of({"iterations": iterations, "seed": seed})
         self.device, self.iterations, self.seed = pick_device(device), iterations, seed
         self.model = load_surrogate(surrogate, self.device, pick_dtype(self.device, precision))
         self.size, self.classes = self.model.size, self.model.classes

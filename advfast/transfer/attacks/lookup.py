@@ -9,13 +9,14 @@ from advfast.data.classes import IMAGENET_CLASSES
 from advfast.errors import InputError
 from advfast.models.ensemble import Classifiers, Surrogate, load_surrogate
 from advfast.models.preprocessing import DEFAULT_SIZE
-from advfast.training.hardware import pick_dtype
+from advfast.settings.transfer import AttackSettings
+from advfast.training.hardware import pick_device, pick_dtype
 from advfast.training.run import SETTINGS
 from advfast.transfer.attacks import controls, iterative
 from advfast.transfer.attacks.adversary import Adversary
 from advfast.transfer.attacks.trained import Attack
 from advfast.transfer.surrogates import NO_SURROGATE, describe, is_surrogate, preprocessing_of
-from advfast.transfer.targets import UNSET, TargetsLike, Unset, target_indices
+from advfast.transfer.targets import TargetsLike, target_indices
 
 UNTRAINED = (*iterative.METHODS, *controls.METHODS)
 
@@ -40,71 +41,66 @@ def untrained(
 
 def as_attacks(
     runs: Sequence[AttackLike],
-    device: torch.device,
-    target: TargetsLike | Unset = UNSET,
-    surrogate: Classifiers | None = None,
-    iterations: int | None = None,
-    seed: int = 0,
+    settings: AttackSettings,
     victims: Callable[[], Sequence[Surrogate]] = tuple,
 ) -> list[Adversary]:
-    """An attack for each run and each of its targets, among which `target` chooses.
+    """An attack for each run and each of its targets, among which `settings.target` chooses.
 
-    Named methods take any `target` and `surrogate` that is not given from the first run. A
-    control with neither takes its size and classes from the first of `victims`.
+    Named methods take any target and surrogate that is not given from the first run. A control
+    with neither takes its size and classes from the first of `victims`.
     """
+    device, surrogate, seed = pick_device(settings.device), settings.surrogate, settings.seed
     opened = [_opened(run, device) for run in runs]
     names = {run for run in opened if isinstance(run, str)}
-    if not names and surrogate is not None:
-        raise InputError(f"a run has its own surrogate, unlike {', '.join(UNTRAINED)}")
-    if iterations is not None and names.isdisjoint(iterative.METHODS):
-        raise InputError(f"iterations are for {' and '.join(iterative.METHODS)}")
     first = next((run for run in opened if isinstance(run, Adversary)), None)
     gradients = names & set(iterative.METHODS)
-    if gradients and target is UNSET and first is None:
+    given = "target" in settings.model_fields_set  # None is a target too: untargeted
+    if not names and surrogate is not None:
+        raise InputError(f"a run has its own surrogate, unlike {', '.join(UNTRAINED)}")
+    if settings.iterations is not None and not gradients:
+        raise InputError(f"iterations are for {' and '.join(iterative.METHODS)}")
+    if gradients and not given and first is None:
         raise InputError(f"{min(gradients)} needs a target: a class, or none to be untargeted")
-    chosen = None if isinstance(target, Unset) else target
 
-    def aims(classes: int) -> list[int | None]:
-        if target is UNSET and first:
-            return [attack.target for attack in _aimed(first, None)]
-        return target_indices(chosen, classes)
+    # What the named methods stand on: a surrogate, or else the size and classes of another model.
+    model, record = None, NO_SURROGATE
+    like: Adversary | Surrogate | None = first
+    if gradients or surrogate is not None:
+        like = model = _surrogate(surrogate, first, device)
+    elif first:
+        record = first.surrogate
+    else:
+        like = next(iter(victims()), None)
+    size, classes = (like.size, like.classes) if like else (DEFAULT_SIZE, IMAGENET_CLASSES)
+    inherits = first is not None and not (given and names)
+    targets = _targets(first) if first and inherits else target_indices(settings.target, classes)
+    count = settings.iterations or iterative.ITERATIONS["paper"]
 
-    model: Surrogate | None = None
     attacks: list[Adversary] = []
     for run in opened:
         if isinstance(run, Adversary):
             # Beside a named method, the target is that one's, unless the run offers a choice.
-            attacks += _aimed(run, None if names and not _open_choice(run) else chosen)
-        elif run in controls.METHODS and first and surrogate is None:
-            attacks += [
-                controls.Control(run, aim, first.size, first.classes, first.surrogate, seed, device)
-                for aim in aims(first.classes)
-            ]
-        elif surrogate is None and not gradients:
-            like = next(iter(victims()), None)
-            size, classes = (like.size, like.classes) if like else (DEFAULT_SIZE, IMAGENET_CLASSES)
-            attacks += [
-                controls.Control(run, aim, size, classes, NO_SURROGATE, seed, device)
-                for aim in aims(classes)
-            ]
+            chooses = not names or len(_targets(run)) > 1
+            attacks += _aimed(run, settings.target if chooses else None)
+        elif model:
+            attacks += [untrained(run, target, model, count, seed, device) for target in targets]
         else:
-            model = model or _surrogate(surrogate, first, device)
-            count = iterative.ITERATIONS["paper"] if iterations is None else iterations
             attacks += [
-                untrained(run, aim, model, count, seed, device) for aim in aims(model.classes)
+                controls.Control(run, target, size, classes, record, seed, device)
+                for target in targets
             ]
     return attacks
 
 
-def _open_choice(run: Adversary) -> bool:
-    return isinstance(run, Attack) and len(run.aims) > 1
+def _targets(run: Adversary) -> list[int | None]:
+    return run.targets if isinstance(run, Attack) else [run.target]
 
 
 def _aimed(run: Adversary, target: TargetsLike) -> list[Adversary]:
+    chosen = _targets(run) if target is None else target_indices(target, run.classes)
     if isinstance(run, Attack):
-        chosen = run.aims if target is None else target_indices(target, run.classes)
         return [run.aimed(index) for index in chosen]
-    if target is not None and target_indices(target, run.classes) != [run.target]:
+    if chosen != [run.target]:
         raise InputError(f"{run.name} has its own target, {run.target}")
     return [run]
 

@@ -11,7 +11,7 @@ from advfast.training import ranks
 from advfast.training.run import check_empty, new_run
 from advfast.transfer.attacks.trained import IMPORTED, KIND, Attack
 from advfast.transfer.generator.model import Generator
-from advfast.transfer.methods.recipes import make_recipe
+from advfast.transfer.methods.recipes import RECIPES
 from advfast.transfer.surrogates import describe
 from advfast.transfer.targets import target_index
 
@@ -32,7 +32,7 @@ def import_checkpoint(
         raise InputError(f"method must be one of {', '.join(METHODS)}, not {method!r}")
     ranks.check_single("an import")
     check_empty(out)
-    recipe, _ = make_recipe(method, "paper", {})
+    recipe = RECIPES[method]["paper"]
     model = FrozenClassifier(surrogate, cpu)
     with torch.device("meta"):
         generator = Generator(recipe, model.size)

@@ -14,7 +14,7 @@ from advfast.training.hardware import pick_device
 from advfast.training.run import open_run
 from advfast.transfer.attacks.adversary import Adversary
 from advfast.transfer.generator.model import Generator
-from advfast.transfer.methods.recipes import Recipe
+from advfast.transfer.methods.recipes import stored_recipe
 from advfast.transfer.targets import TargetLike, listing, only_target, target_index
 
 KIND = "transfer"
@@ -34,8 +34,8 @@ class Attack(Adversary):
         with open_run(self.folder, KIND) as (settings, weights):
             self.method, self.recipe = settings["method"], settings["recipe_title"]
             target, self.classes = settings["target"], settings["classes"]
-            self.targets: list[int | None] = target if isinstance(target, list) else [target]
-            self.aims = self.targets  # those that are still to choose from
+            self._trained_for: list[int | None] = target if isinstance(target, list) else [target]
+            self.targets = self._trained_for  # those that are still to choose from
             self.size, self.surrogate = settings["size"], settings["surrogate"]
             self.seed = settings["seed"]
             if data := settings["data"]:  # an imported run has none
@@ -43,7 +43,7 @@ class Attack(Adversary):
                 self.training_set = f"{PurePath(data['folder']).name} ({data['images']:,})"
                 (self.length,) = [(n, unit) for unit, n in settings["length"].items() if n]
             with torch.device("meta"):  # no weights are drawn only to be replaced
-                recipe, published = Recipe(**settings["recipe"]), self.recipe == IMPORTED
+                recipe, published = stored_recipe(settings), not data
                 self.generator = Generator(
                     recipe, self.size, len(self.targets), published=published
                 )
@@ -53,16 +53,21 @@ class Attack(Adversary):
 
     @cached_property
     def target(self) -> int | None:  # type: ignore[override]
-        return only_target(self.name, self.aims)
+        return only_target(self.name, self.targets)
+
+    @property
+    def slot(self) -> int:
+        """The target's place among the generator's patterns."""
+        return self._trained_for.index(self.target)
 
     def aimed(self, target: TargetLike) -> Self:
         """The same generator, for this one of its targets."""
         index = target_index(target, self.classes)
-        if index not in self.targets:
-            raise InputError(f"{self.name} was trained for {listing(self.targets)}, not {target}")
+        if index not in (known := self._trained_for):
+            raise InputError(f"{self.name} was trained for {listing(known)}, not {target}")
         twin = copy.copy(self)
-        twin.target, twin.aims = index, [index]
+        twin.target, twin.targets = index, [index]
         return twin
 
     def perturb(self, clean: Tensor, eps: float, labels: Tensor | None) -> Tensor:
-        return self.generator(clean, eps, self._frozen, slots=self.targets.index(self.target))
+        return self.generator(clean, eps, self._frozen, slots=self.slot)

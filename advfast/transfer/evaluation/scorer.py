@@ -18,7 +18,7 @@ from advfast.data.cached_read import CachedRead
 from advfast.data.folder import ImageFolder
 from advfast.data.images import read_image
 from advfast.data.labels import check_not_shifted
-from advfast.data.loader import check_batch_size, in_order, indexed_batches, load_batches
+from advfast.data.loader import in_order, indexed_batches, load_batches
 from advfast.errors import InputError
 from advfast.models.classifier import WITH_BACKGROUND, FrozenClassifier
 from advfast.models.ensemble import Classifiers, listed
@@ -27,6 +27,7 @@ from advfast.ops.pieces import Pieces
 from advfast.ops.precision import ieee_fp32
 from advfast.ops.quantise import budget_levels
 from advfast.ops.seeds import seed_all, seeded
+from advfast.settings.transfer import ScoringSettings
 from advfast.storage import digest
 from advfast.training import ranks
 from advfast.training.hardware import pick_dtype
@@ -76,27 +77,20 @@ class Scorer:
         victims: Sequence[FrozenClassifier],
         classes: int,
         device: torch.device,
-        *,
-        labels: str | Path | None = None,
-        defences: str | Sequence[str] = (),
-        quality: bool = False,
-        skip_unreadable: bool = False,
-        check_accuracy: bool = True,
+        settings: ScoringSettings,
         seed: int = 0,
-        batch_size: int | None = None,
         progress: bool = True,
     ) -> None:
-        self.folder, self.device, self.progress = folder, device, progress
-        self.batch_size = batch_size
-        check_batch_size(1 if batch_size is None else batch_size)
-        self.skip_unreadable, self.check_accuracy, self.seed = skip_unreadable, check_accuracy, seed
-        self.defences = load_defences(defences, device)
+        self.folder, self.device, self.progress, self.seed = folder, device, progress, seed
+        self.batch_size, self.skip_unreadable = settings.batch_size, settings.skip_unreadable
+        self.check_accuracy = settings.check_accuracy
+        self.defences = load_defences(settings.defences, device)
         self.precision = "fp32" if victims[0].dtype is torch.float32 else "bf16"
         self.models = [model.with_classes(classes) for model in victims]
         self.names = _distinct([model.name for model in self.models])
-        self.truth = _labels(folder, self.models[0].classes, labels)
+        self.truth = _labels(folder, self.models[0].classes, settings.labels)
         self.content = digest([folder_fingerprint(folder), self.truth])
-        self.quality = Quality(device) if quality else None
+        self.quality = Quality(device) if settings.quality else None
         self._read = CachedRead(folder.read, len(folder))
         self._clean: dict[int, _Pass] = {}
         self._trained_on: dict[str, set[int]] = {}

@@ -10,8 +10,8 @@ from advfast.engine.fused import fused
 from advfast.models.generators import ResNetGenerator, ShallowNet, UNet
 from advfast.ops import smooth_project
 from advfast.ops.uploads import per_channel
+from advfast.settings.transfer import Recipe
 from advfast.transfer.generator.tiles import Tiles, detail
-from advfast.transfer.methods.recipes import Recipe
 
 # A perturbation is drawn larger than the budget and then projected, since tanh never reaches its
 # bounds, and smoothing shrinks it further.

@@ -3,15 +3,13 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from advfast.settings.transfer import Recipe
 from advfast.training import ranks
-from advfast.training.loop import Length
-from advfast.training.run import CHECKPOINT, read_settings
-from advfast.transfer.methods.recipes import SCALED, Recipe
+from advfast.transfer.methods.recipes import SCALED, Choice, stored_recipe
 
 # Images a minute against ResNet-50. The GPU's figure is an estimate; only its root counts.
 _PER_THREAD, _PER_GPU = 1500, 90_000
@@ -20,15 +18,12 @@ _MOST_IMAGES = {"cpu": 32, "gpu": 96}  # in a batch, for each rank
 
 
 def fitted(
-    recipe: Recipe,
-    changes: Mapping[str, Any],
-    length: Length,
-    images: int,
-    targets: int,
-    accumulate: int,
-    device: torch.device,
+    choice: Choice, images: int, targets: int, accumulate: int, device: torch.device
 ) -> Recipe:
-    """More work gets a larger batch and a wider network, unless `changes` set them."""
+    """In `fast`, more work gets a larger batch and a wider network, unless the user set them."""
+    recipe, changes, length = choice.recipe, choice.changes, choice.length
+    if choice.name != "fast":
+        return recipe
     on_cpu = device.type == "cpu"
     if length.steps:
         work = targets * length.steps**2 / _STEPS_PER_IMAGE
@@ -46,21 +41,27 @@ def fitted(
     return replace(recipe, **chosen)
 
 
-def resumed(
-    out: Path, recipe: Recipe, title: str, changes: Mapping[str, Any]
-) -> tuple[Recipe, str]:
-    """The recipe and title of the run in `out`, if the same words asked for it.
+def asked(choice: Choice) -> dict[str, Any]:
+    """The words that chose a recipe, as a run stores them."""
+    return {"recipe": choice.name, "changed": choice.differing}
+
+
+def resumed(stored: Mapping[str, Any], choice: Choice) -> Recipe | None:
+    """The recipe that the `stored` run began with, if the same words ask for it now.
 
     On another device, or in another release, those words may stand for other settings.
     """
-    stored = read_settings(out) if (out / CHECKPOINT).exists() else {}
     if "recipe_title" not in stored:
-        return recipe, title
-    began = Recipe(**stored["recipe"] | {"betas": tuple(stored["recipe"]["betas"])})
-    old_title = stored["recipe_title"]
+        return None
+    began, words = stored_recipe(stored), stored.get("asked") or _from_title(stored["recipe_title"])
     same = (
-        re.split(r"\W", title)[0] == re.split(r"\W", old_title)[0]
-        and set(re.findall(r"(\w+)=", old_title)) <= changes.keys()
-        and all(getattr(began, key) == value for key, value in changes.items())
+        words["recipe"] == choice.name
+        and set(words["changed"]) <= choice.changes.keys()
+        and all(getattr(began, key) == value for key, value in choice.changes.items())
     )
-    return (began, old_title) if same else (recipe, title)
+    return began if same else None
+
+
+def _from_title(title: str) -> dict[str, Any]:
+    """Runs of advfast 0.3 hold the words only in their title."""
+    return {"recipe": re.split(r"\W", title)[0], "changed": re.findall(r"(\w+)=", title)}

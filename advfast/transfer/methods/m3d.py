@@ -12,10 +12,10 @@ from advfast.errors import InputError
 from advfast.models.classifier import FrozenClassifier
 from advfast.models.ensemble import Surrogate
 from advfast.ops.precision import autocast
+from advfast.settings.transfer import Recipe
 from advfast.training.method import Progress, Updates
 from advfast.transfer.generator.model import Generator
 from advfast.transfer.method import GeneratorMethod, cross_entropy, per_row
-from advfast.transfer.methods.recipes import Recipe
 
 GENERATOR_UPDATES = 4
 _APART = 0.01  # the relative noise on the second copy: equal copies would stay equal

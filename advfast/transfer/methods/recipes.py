@@ -1,65 +1,12 @@
-"""The settings of a training, and the two named sets of them for each method."""
+"""The two named recipes of each method, and a user's changes to them."""
 
-import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from advfast.errors import InputError
-from advfast.ops.checks import MAX_SIDE, check_eps
-from advfast.ops.sample_views import DEFAULT_STRENGTH, check_view_settings
-from advfast.training.loop import Length
-
-MAX_WIDTH = 256
-
-
-@dataclass(frozen=True)
-class Recipe:
-    eps: float = 10 / 255
-    loss: str = "cosine"
-    views: str = "sic"
-    strength: float = DEFAULT_STRENGTH
-    crop: float | None = None
-    generator: str = "unet"
-    width: int = 32
-    predicts: str = "image"
-    batch_size: int = 16
-    lr: float = 5e-4
-    betas: tuple[float, float] = (0.5, 0.999)
-    decay: bool = False
-    fade: float = 1.0  # the contrast of the training images at the start
-    sigma: float | None = 2.0
-    dropout: float = 0.5  # in the ResNet generator
-    tile: int | None = None  # the side of a pattern that repeats; None is the image's
-    window: int | None = None  # the side of the parts of images that training sees; None is all
-
-    def __post_init__(self) -> None:
-        check_eps(self.eps)
-        check_view_settings(self.strength, self.crop)
-        for name, allowed in (
-            ("loss", ("cosine", "ce", "logit")),
-            ("views", ("sic", "none")),
-            ("generator", ("unet", "resnet", "shallow", "none")),
-            ("predicts", ("image", "scaled", "delta", "tile")),
-        ):
-            if (value := getattr(self, name)) not in allowed:
-                raise InputError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
-        for name in ("eps", "width", "batch_size", "lr"):
-            if not 0 < (value := getattr(self, name)) < math.inf:
-                raise InputError(f"{name} must be above 0, not {value}")
-        if not 0 <= self.fade <= 1:
-            raise InputError(f"fade must lie in [0, 1], not {self.fade}")
-        if self.generator == "none" and self.predicts not in ("delta", "tile"):
-            raise InputError("a generator with no network is the method `pattern`")
-        if self.width > MAX_WIDTH:
-            raise InputError(f"width may be at most {MAX_WIDTH}, not {self.width}")
-        for name in ("tile", "window"):
-            if (value := getattr(self, name)) is not None and not 8 <= value <= MAX_SIDE:
-                raise InputError(f"{name} must be 8 to {MAX_SIDE} pixels, not {value}")
-
-    def record(self) -> dict[str, Any]:
-        """As stored. Studies name their runs by it, so unused sizes stay out."""
-        return {k: v for k, v in asdict(self).items() if v or k not in ("tile", "window")}
-
+from advfast.settings.training import Length
+from advfast.settings.transfer import MethodSettings, Recipe, RecipeChanges
 
 _FAST = Recipe(
     eps=16 / 255,
@@ -103,13 +50,36 @@ _UNUSED = {
 }
 
 
-def make_recipe(method: str, name: str, changes: dict[str, Any]) -> tuple[Recipe, str]:
-    """The method's named recipe with `changes`, and a title for tables that says what differs."""
+@dataclass(frozen=True)
+class Choice:
+    """A named recipe with the user's changes."""
+
+    name: str
+    recipe: Recipe
+    length: Length
+    changes: dict[str, Any]
+    differing: list[str]  # the changes that the name alone would not give
+
+    @property
+    def title(self) -> str:
+        """For tables."""
+        shown = [
+            f"eps={255 * self.changes[key]:.3g}/255"
+            if key == "eps"
+            else f"{key}={self.changes[key]}"
+            for key in self.differing
+        ]
+        return f"{self.name} ({', '.join(shown)})" if shown else self.name
+
+
+def choose_recipe(method: str, options: Mapping[str, Any]) -> Choice:
+    """What the options of `train` ask for. The title lists changes in their order."""
     if method not in RECIPES:
         raise InputError(f"method must be one of {', '.join(RECIPES)}, not {method!r}")
-    if name not in RECIPES[method]:
-        raise InputError(f"recipe must be one of {', '.join(RECIPES[method])}, not {name!r}")
-    recipe = RECIPES[method][name]
+    own = {key: value for key, value in options.items() if key in MethodSettings.model_fields}
+    settings = MethodSettings.of(own)
+    changes = {key: getattr(settings, key) for key in own if key in RecipeChanges.model_fields}
+    name, recipe = settings.recipe, RECIPES[method][settings.recipe]
     base = {k: v for k, v in asdict(recipe).items() if k not in _UNUSED.get(method, ())}
     if unknown := changes.keys() - base.keys():
         raise InputError(f"unknown setting {min(unknown)!r}: {method} has {', '.join(base)}")
@@ -117,12 +87,15 @@ def make_recipe(method: str, name: str, changes: dict[str, Any]) -> tuple[Recipe
         if changes.get("window") or changes.get("tile"):
             raise InputError('tile and window are for predicts="tile"')
         recipe = replace(recipe, tile=None, window=None)
-    differing = [
-        f"{key}={255 * value:.3g}/255" if key == "eps" else f"{key}={value}"
-        for key, value in changes.items()
-        if value != base[key] or (name == "fast" and key in SCALED)
-    ]
     if name == "paper" and "generator" in changes:  # each network has its published width
-        changes = {"width": 64 if changes["generator"] == "resnet" else 32} | changes
-    title = f"{name} ({', '.join(differing)})" if differing else name
-    return replace(recipe, **changes), title
+        recipe = replace(recipe, width=64 if changes["generator"] == "resnet" else 32)
+    recipe = replace(recipe, **changes)
+    if recipe.generator == "none" and recipe.predicts not in ("delta", "tile"):
+        raise InputError("a generator with no network is the method `pattern`")
+    differing = [k for k, v in changes.items() if v != base[k] or (name == "fast" and k in SCALED)]
+    return Choice(name, recipe, settings.length(DEFAULT_LENGTHS[name]), changes, differing)
+
+
+def stored_recipe(settings: Mapping[str, Any]) -> Recipe:
+    """From a run's settings.json."""
+    return Recipe(**RecipeChanges.of(settings["recipe"]).given())

@@ -97,7 +97,7 @@ def test_unfit_encoders(encoders, pairs, tmp_path, text, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"methods": "fgsm"}, "method must"),
+        ({"methods": "fgsm"}, "methods must"),
         ({"eps": 8}, "8/255"),
         ({"text_eps": 0}, "text eps"),
         ({"words": 0}, "words must"),

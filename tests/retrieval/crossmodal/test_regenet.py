@@ -9,7 +9,8 @@ from advfast.retrieval.crossmodal import ReGeNet, attack
 from advfast.retrieval.crossmodal.budgets import Box, Words
 from advfast.retrieval.crossmodal.decoys import Decoys
 from advfast.retrieval.crossmodal.losses import likelihood
-from advfast.retrieval.crossmodal.regenet import PULL, SOFTNESS, ReGeNetMethod, Settings, _reworded
+from advfast.retrieval.crossmodal.regenet import PULL, SOFTNESS, ReGeNetMethod, _reworded
+from advfast.settings.retrieval import ReGeNetRecipe
 
 
 def test_decoys_are_disjoint_from_every_label_set():
@@ -38,7 +39,7 @@ def test_word_budgets_hold(seed):
 
 def test_losses_follow_their_formulas(target):
     budget, rows = Box(0.5, bounded=True), target.pairs.train[:6]
-    training = ReGeNetMethod(target, {"text": budget}, Settings(gamma=2, phi=3))
+    training = ReGeNetMethod(target, {"text": budget}, ReGeNetRecipe(gamma=2, phi=3))
     (x,), y = target.load("text", [rows]), target.labels(rows)
     training.bag_of_words = False  # so that the texts go in as they are
     critic_loss, generator_loss = (loss for _, loss, _ in training.losses(({"text": x}, y), 1.0))

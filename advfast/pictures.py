@@ -5,7 +5,6 @@ import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
-from matplotlib.figure import Figure
 from torch import Tensor
 
 from advfast.storage import write_whole
@@ -15,6 +14,8 @@ def save_grid(
     path: Path, rows: Sequence[Sequence[tuple[Tensor | str, str]]], inches: float = 2.3
 ) -> None:
     """Rows of (3, H, W) images in [0, 1] or of texts, each with its caption."""
+    from matplotlib.figure import Figure  # half a second, which most jobs need not pay
+
     shape = len(rows), len(rows[0])
     figure = Figure(figsize=(inches * shape[1], (inches + 0.3) * shape[0]), layout="constrained")
     cells = (cell for row in rows for cell in row)

@@ -1,0 +1,151 @@
+"""The settings of `train`, `evaluate`, `generate` and `export` in `advfast.transfer`."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from advfast.settings.base import (
+    AnyCase,
+    CallSettings,
+    Commas,
+    Count,
+    Eps,
+    OrNone,
+    Pair,
+    Positive,
+    Settings,
+    about,
+    changes_to,
+)
+from advfast.settings.training import BATCH_SIZE, LoopSettings, Precision
+
+DEFAULT_EPS = 16 / 255
+MAX_ITERATIONS = 100_000
+MODEL = "timm or Hugging Face name, or NAME=FILE for local weights"
+TARGET = "Class index, wnid or name; none for an untargeted attack."
+_PREPROCESSING = "A model may end in @size=32@mean=0.5@std=0.2,0.2,0.3."
+_EPS = "Largest change of a pixel, with images in [0, 1]."
+
+Iterations = Annotated[Count, Field(le=MAX_ITERATIONS)]
+_Share = Annotated[float, Field(ge=0, le=1)]
+_Beta = Annotated[float, Field(ge=0, lt=1)]
+_Side = Annotated[int, Field(ge=8)]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a generator is built and trained. The defaults are those of CBLA's paper."""
+
+    eps: Annotated[Eps, about("Budget in training, such as 10/255.")] = 10 / 255
+    loss: Annotated[Literal["cosine", "ce", "logit"], AnyCase, about("Of cbla.")] = "cosine"
+    views: Annotated[Literal["sic", "none"], AnyCase, about("sic is three views.")] = "sic"
+    strength: Annotated[float, about("Of the colour jitter; 1 is TTP's.", ge=0, le=1.25)] = 0.25
+    crop: Annotated[
+        OrNone[Annotated[Positive, Field(le=1)]], about("Least area that a view keeps, or none.")
+    ] = None
+    fade: Annotated[_Share, about("Contrast of the images as training starts.")] = 1.0
+    generator: Annotated[
+        Literal["unet", "resnet", "shallow", "none"], AnyCase, about("The generator's network.")
+    ] = "unet"
+    width: Annotated[Count, about("Channels in its first layer.", le=256)] = 32
+    predicts: Annotated[
+        Literal["image", "scaled", "delta", "tile"], AnyCase, about("What the generator outputs.")
+    ] = "image"
+    batch_size: Annotated[Count, about(BATCH_SIZE)] = 16
+    lr: Annotated[Positive, about("Learning rate.")] = 5e-4
+    betas: Annotated[Pair[_Beta], about("Adam's two, such as 0.5,0.999.")] = (0.5, 0.999)
+    decay: Annotated[bool, about("Lower the learning rate along a cosine.")] = False
+    sigma: Annotated[OrNone[Positive], about("Of the 3×3 smoothing, or none.")] = 2.0
+    dropout: Annotated[_Share, about("In the resnet generator.")] = 0.5
+    tile: Annotated[OrNone[_Side], about("Side of the pattern; none is the image's.")] = None
+    window: Annotated[OrNone[_Side], about("Side of the part that a step sees, or none.")] = None
+
+    def record(self) -> dict[str, Any]:
+        """As stored. Studies name their runs by it, so unused sizes stay out."""
+        return {k: v for k, v in asdict(self).items() if v or k not in ("tile", "window")}
+
+
+RecipeChanges = changes_to(Recipe)
+
+
+class MethodSettings(LoopSettings, RecipeChanges):  # type: ignore[valid-type, misc]
+    """Those of `train` that a study gives to each method."""
+
+    recipe: Annotated[
+        Literal["paper", "fast"], AnyCase, about("paper runs 15 epochs, and fast 10 minutes.")
+    ] = "paper"
+    target_data: Annotated[
+        Any, about("Images of the target class: for ttp and m3d, or to start fast from.")
+    ] = None
+    max_images: Annotated[Count | None, about("Train on a seeded subset of this size.")] = None
+    precision: Annotated[
+        Literal["auto", "bf16", "fp16", "fp32"], AnyCase, about("auto is the device's fastest.")
+    ] = "auto"
+
+
+class TrainSettings(CallSettings, MethodSettings):
+    data: Annotated[Any, about("Folder of images.")]
+    target: Annotated[Any, about(f"{TARGET} Several, by commas, share one generator.")]
+    out: Annotated[Path, about("Folder for the run. An unfinished one is resumed.")]
+    surrogate: Annotated[Any, about(f"A {MODEL}; or several, by commas. {_PREPROCESSING}")] = (
+        "resnet50"
+    )
+
+
+class ImageSettings(Settings):
+    """The images to attack."""
+
+    data: Annotated[Any, about("Folder of images.")]
+    labels: Annotated[Path | None, about("Label file. [default: the CSV in the data]")] = None
+    skip_unreadable: Annotated[bool, about("Leave out images that cannot be read.")] = False
+    batch_size: Annotated[Count | None, about("Images in a batch.")] = None
+
+
+class AttackSettings(CallSettings):
+    """What makes an attack of a run or a name."""
+
+    target: Annotated[
+        Any, about(f"Among a run's targets, or for methods that need no training. {TARGET}")
+    ] = None
+    surrogate: Annotated[Any, about("For mim and dim. [default: the first run's, or resnet50]")] = (
+        None
+    )
+    iterations: Annotated[
+        Iterations | None, about("Of mim and dim; 20 is quick. [default: 300]")
+    ] = None
+
+
+class ScoringSettings(ImageSettings):
+    """Those of `evaluate` that a study takes too."""
+
+    victims: Annotated[Any, about(f"Separated by commas, each a {MODEL}. {_PREPROCESSING}")]
+    eps: Annotated[Commas[Eps], about(f"{_EPS} Or several, by commas.")] = [DEFAULT_EPS]
+    defences: Annotated[Any, about("Any of jpeg,bit-red,fd,rp,nrp=FILE.")] = ()
+    adapt: Annotated[bool, about("Let mim and dim attack through the defences.")] = False
+    quality: Annotated[bool, about("Add SSIM, LPIPS and L2.")] = False
+    max_images: Annotated[Count | None, about("Score a seeded subset of this size.")] = None
+    check_accuracy: Annotated[
+        bool, about("Refuse a victim that is near chance, or fits other labels or preprocessing.")
+    ] = True
+    precision: Annotated[Precision, about("Of the victims; bf16 is faster.")] = "fp32"
+
+
+class EvaluateSettings(AttackSettings, ScoringSettings):
+    saved: Annotated[Path | None, about("Score the PNGs that generate wrote here.")] = None
+    out: Annotated[Path | None, about("Keep the results in this folder, for a report.")] = None
+
+
+class GenerateSettings(AttackSettings, ImageSettings):
+    out: Annotated[Path, about("Folder for the PNG files. An unfinished one is resumed.")]
+    eps: Annotated[Eps, about(_EPS)] = DEFAULT_EPS
+    clean_out: Annotated[Path | None, about("Also save the preprocessed images here.")] = None
+
+
+class ExportSettings(Settings):
+    eps: Annotated[Eps, about(_EPS)] = DEFAULT_EPS
+    size: Annotated[
+        Pair[_Side] | None, about("Side of its images, or HEIGHT,WIDTH. [default: the run's]")
+    ] = None
+    target: Annotated[Any, about("One of the run's targets, if it has several.")] = None
