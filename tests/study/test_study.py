@@ -9,6 +9,7 @@ from advfast.errors import InputError
 from advfast.report.page import report
 from advfast.study import run_study, transfer
 from advfast.study.config import SHIPPED, read_config
+from advfast.training.run import read_settings
 from advfast.transfer.evaluation.store import read_evaluations, store
 from advfast.transfer.methods.recipes import RECIPES
 from tests.evaluations import made_up
@@ -132,6 +133,17 @@ def test_shipped_studies_are_valid(name):
     assert all("/" in name or timm.is_model(name) for name in config.surrogates + config.victims)
 
 
+def test_a_method_takes_what_train_takes(study):
+    entry = (
+        '{ method = "cbla", precision = "fp16", target_data="held-out", sigma=1, tile=16 }'
+    )
+    config = CONFIG.replace(CONFIG.splitlines()[1], f"methods = [{entry}]")
+    run, *_ = study(config.replace("[0, 1]", "2").replace("snapshots = true", "window = 'none'"))
+    stored = read_settings(run)
+    assert stored["recipe_title"] == "fast (window=None, sigma=1.0, tile=16), from photos"
+    assert stored["dtype"] == "float16"
+
+
 def test_a_retrieval_study(study, tmp_path):
     data = write_pair_samples(tmp_path / "pairs")
     config = f"""
@@ -144,8 +156,10 @@ def test_a_retrieval_study(study, tmp_path):
         modalities = "text"
         steps = 2
         gcn = false
+        decoys = 1
     """
     parts = study(config)
+    assert read_settings(parts[1])["settings"]["decoys"] == 1
     before = stamps(tmp_path / "out")
     assert study(config) == parts
     assert stamps(tmp_path / "out") == before

@@ -5,8 +5,10 @@ from torch import nn
 
 from advfast.data import images
 from advfast.errors import InputError
+from advfast.report.page import report
 from advfast.transfer import Classifier, evaluate, generate
 from advfast.transfer.evaluation.results import Rate
+from advfast.transfer.evaluation.store import read_evaluations
 from tests.toys import colour_classifier, read_pixels, write_images
 
 
@@ -73,6 +75,7 @@ def test_refusals(attack, photos):
         attack(torch.randn(1, 3, 32, 32))
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_known_clean_accuracy(real_data, quick_train):
     attack = quick_train(surrogate="resnet50", target=24, steps=1, batch_size=1)
@@ -118,3 +121,13 @@ def test_other_pixels_under_the_same_names_are_other_images(attack, tmp_path):
     folders = [write_images(tmp_path / name, ["3/x.png"], size) for name, size in sizes.items()]
     a, copy, larger = (evaluate(attack, data=f, victims=colour_classifier())[0] for f in folders)
     assert a.images == copy.images != larger.images
+
+
+def test_results_in_out_make_a_report(attack, photos, tmp_path):
+    options = {"data": photos, "victims": colour_classifier(2), "progress": False}
+    results = evaluate(attack, "noise", out=tmp_path / "kept", **options)
+    stored = [r for path in tmp_path.glob("kept/*/*.json") for r in read_evaluations(path)]
+    assert sorted(stored, key=lambda result: result.method) == results
+    assert report(tmp_path / "kept", out=tmp_path / "page.html")
+    with pytest.raises(OSError, match="cannot write"):
+        evaluate(attack, out=tmp_path / "page.html", **options)

@@ -20,6 +20,7 @@ save_file(results, "results.safetensors")
 """
 
 
+@pytest.mark.slow
 def test_every_kind_of_generator_runs_without_advfast(quick_train, attack, tmp_path):
     attacks = {
         "delta": attack,

@@ -216,6 +216,7 @@ def test_other_files_do_not_import(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize(("method", "steps"), [("gap", 150), ("cda", 150), ("ttp", 80), ("m3d", 8)])
 def test_every_loss_learns_with_a_real_surrogate(quick_train, real_data, method, steps):

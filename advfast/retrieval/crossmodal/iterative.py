@@ -89,7 +89,8 @@ def iterate(
     for done in range(counts[-1] + 1):
         with torch.enable_grad():
             adversarial = budget.apply(x, direction)
-            loss = objective(target.relaxed(modality, adversarial, softness), adversarial - x)
+            codes = target.relaxed(modality, adversarial, softness)
+            loss = objective(codes, adversarial - x)
         better = (loss < lowest).view(-1, *[1] * (x.dim() - 1))
         best, lowest = adversarial.detach().where(better, best), loss.detach().minimum(lowest)
         if done in counts:
@@ -103,9 +104,9 @@ def iterate(
             yield budget.as_saved(best, x)
         if done == counts[-1]:
             return
-        (direction.grad,) = torch.autograd.grad(loss, direction, torch.ones_like(loss))
-        if done < DOUBT:
-            moved |= direction.grad.flatten(1).any(1)
+        direction.grad, pull = torch.autograd.grad(loss, (direction, codes), torch.ones_like(loss))
+        if done < DOUBT:  # where all training codes tie, the loss is flat and the encoder blameless
+            moved |= direction.grad.flatten(1).any(1) | ~pull.any(1)
         with torch.no_grad():
             # Words are ranked by their summed gradients: Adam or a clamp would tie them.
             if method == "pgd" or isinstance(budget, Words):
