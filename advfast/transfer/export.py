@@ -26,7 +26,7 @@ class _Program(nn.Module):
         self.generator.to(memory_format=torch.contiguous_format)  # as saved weights must be
 
     def forward(self, images: Tensor) -> Tensor:
-        torch._assert_async(((images >= 0) & (images <= 1)).all(), "images must lie in [0, 1]")
+        runtime_assert(((images >= 0) & (images <= 1)).all(), "images must lie in [0, 1]")
         clean = images.float()
         return rounded(self.generator(clean, self.eps, slots=self.slot), clean, self.eps) / 255
 
