@@ -71,7 +71,7 @@ class Frozen(ModuleAlias):
 
     def _under_compile(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The module's own code, for which the compiler has guards of its own."""
-        pure = bool(self._parts) and self._parts[0].whole
+        pure = len(self._parts) > 0 and self._parts[0].whole
         if not pure:
             args = tuple(x.contiguous() if is_channels_last(x) else x for x in args)
         with UnderCompile(channels_last=pure):

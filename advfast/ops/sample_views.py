@@ -17,7 +17,7 @@ DEFAULT_STRENGTH = 0.25
 def check_view_settings(strength: float, crop: float | None) -> None:
     if not 0 <= strength <= 1.25:
         raise InputError(f"strength must lie in [0, 1.25], not {strength}")
-    if crop is not None and not (isinstance(crop, int | float) and 0 < crop <= 1):
+    if crop is not None and not (isinstance(crop, (int, float)) and 0 < crop <= 1):
         raise InputError(f"crop is the least share of the area to keep, in (0, 1], not {crop}")
 
 

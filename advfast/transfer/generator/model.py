@@ -79,7 +79,7 @@ class Generator(nn.Module):
             return smooth_project(candidate, clean, eps, sigma=self.sigma, smooth="delta")
         key = [self.patterns.over(clean, slots)] if isinstance(self.patterns, Tiles) else []
         if self.predicts == "image":
-            assert isinstance(self.network, UNet | ResNetGenerator | ShallowNet)
+            assert self.network is not None
             image = self.network.image(self._run(frozen, clean, *key))
             return smooth_project(image, clean, eps, sigma=self.sigma)
         mean, std = (per_channel(values, clean) for values in _IMAGENET_MEAN_STD)
