@@ -3,6 +3,7 @@ BIN := .venv/bin
 EXTRAS ?= dev
 
 .PHONY: build demo test test-slow lint bench sanitize gpu-check gpu-rehearse FORCE
+.PHONY: portability compilers check-oldest check-clang check-arm
 
 # Rewritten only when EXTRAS changes.
 .venv/extras: FORCE
@@ -56,7 +57,8 @@ cp -pR advfast csrc kernels tests setup.py pyproject.toml README.md LICENSE $(CO
 ln -s ../kernels $(COPY)/advfast/kernels
 cd $(COPY) && NVCC= $(1) $(VENV_PYTHON) setup.py -q build_ext --inplace
 endef
-KERNEL_TESTS := tests/ops tests/engine/test_region.py $(addprefix tests/retrieval/test_,inputs.py metrics.py search.py)
+KERNEL_TESTS := tests/ops tests/engine/test_region.py \
+	$(addprefix tests/retrieval/test_,inputs.py metrics.py search.py)
 ONLY_CPP := -k 'not triton and not compile and not reference'
 # The highest level worth compiling only to run it.
 OWN_SIMD := ADVFAST_BUILD_SIMD=$$(cd "$(CURDIR)" && $(VENV_PYTHON) -c \
@@ -70,6 +72,45 @@ sanitize: .venv/installed
 	cd $(COPY) && ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	$(VENV_PYTHON) -m pytest -q --capture=sys $(ONLY_CPP) $(KERNEL_TESTS)
+
+# The oldest tools that we support, and another CPU. Low optimisation keeps these quick.
+portability: check-oldest check-clang check-arm
+
+compilers:
+	@which g++-11 clang++-14 aarch64-linux-gnu-g++ qemu-aarch64 >/dev/null || { apt-get update -qq && \
+	apt-get install -qqy --no-install-recommends g++-11 clang-14 g++-aarch64-linux-gnu qemu-user; }
+
+# From conda-forge, since PyPI's torch brings 4 GB of CUDA libraries. Triton is the one it pins,
+# whose interpreter needs a NumPy of its time.
+OLDEST := $(abspath build/oldest-torch)
+$(OLDEST)/installed: pyproject.toml
+	micromamba create -qy -p $(@D) -c conda-forge pip 'pytorch=2.9=cpu_generic*' 'torchvision=*=cpu*' \
+	'numpy<2.4' python=$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_python_version())')
+	$(PYTHON) -c 'import sys, tomllib; \
+	print(*tomllib.load(sys.stdin.buffer)["project"]["dependencies"], sep="\n")' \
+	< pyproject.toml > $(@D)/requirements.txt
+	$(@D)/bin/pip install -q --no-compile -r $(@D)/requirements.txt triton==3.5.0 pytest hypothesis
+	touch $@
+
+OLD_TORCH_TESTS := tests/test_scoring_conditions.py tests/engine/test_workarounds.py \
+	tests/gpu/test_replay.py::test_the_loss_compiles_to_one_graph_with_the_fused_ops \
+	tests/gpu/test_binaries.py::test_training_moves_pixels_as_vectors \
+	tests/retrieval/test_cuda_build.py::test_triton_kernels_compile_for_gpus
+check-oldest: .venv/installed compilers $(OLDEST)/installed
+	$(call build_copy,CXX=g++-11 CXXFLAGS='-O1 -Werror')
+	cd $(COPY) && $(OLDEST)/bin/python -m pytest -q $(KERNEL_TESTS) $(OLD_TORCH_TESTS)
+
+check-clang: .venv/installed compilers
+	$(call build_copy,CXX=clang++-14 CXXFLAGS='-O1 -Werror -Wno-pass-failed')
+	cd $(COPY) && $(VENV_PYTHON) -m pytest -q $(ONLY_CPP) $(KERNEL_TESTS)
+
+ARM := aarch64-linux-gnu
+check-arm: .venv/installed compilers
+	$(call build_copy,CXX=$(ARM)-g++ CXXFLAGS='-O1 -Werror' ADVFAST_BUILD_SIMD=portable)
+	cd $(COPY) && $(ARM)-g++ -std=c++20 -Icsrc tests/cross/kernels.cpp -o arm-kernels \
+	$$(find build -name '*.cpp*.o') -lgomp
+	KERNELS="qemu-aarch64 -L /usr/$(ARM) '$(abspath $(COPY))/arm-kernels'" \
+	$(BIN)/pytest -q tests/cross/check_kernels.py
 
 # These use the installed torch and need no network. The package goes in a folder of its own, so the
 # environment is left as it was. CHECK takes further options, such as --only=step.

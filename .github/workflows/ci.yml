@@ -15,11 +15,11 @@ concurrency:
 jobs:
   test:
     runs-on: ubuntu-latest
+    container: python:3.11-bookworm  # Debian 12, whose packages `make portability` installs
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: mamba-org/setup-micromamba@v2
         with:
-          python-version: "3.11"
-          cache: pip
+          init-shell: none
       - run: bash .ci/run
