@@ -38,7 +38,7 @@ struct Image {
   }
 };
 
-// (N, 3, H, W) with strides in elements.
+// (N, C, H, W) with strides in elements.
 struct Batch {
   void* data;
   bool bf16;
@@ -48,10 +48,14 @@ struct Batch {
   Image<T> image(int64_t index) const {
     return {static_cast<T*>(data) + index * n, c, y, x};
   }
+
+  Batch channel(int64_t index) const {
+    return {static_cast<char*>(data) + index * c * (bf16 ? 2 : 4), bf16, n, c, y, x};
+  }
 };
 
 struct Shape {
-  int64_t count, height, width;
+  int64_t count, channels, height, width;
 };
 
 }  // namespace advfast

@@ -116,3 +116,11 @@ def jitter_backward(r: T, g: T, b: T, p: T, grey_mean: T, dr: T, dg: T, db: T) -
         tl.where(unclamped(g1), saturation * dg + lg, 0.0),
         tl.where(unclamped(b1), saturation * db + lb, 0.0),
     )
+
+
+@triton.jit
+def grey_jitter(x: T, p: T, mean: T) -> T:
+    """`jitter` for one channel, and whether its gradient passes."""
+    contrast = tl.load(p + 2)
+    blend = contrast * clamp01(x) + (1 - contrast) * mean
+    return clamp01(blend), unclamped(blend)

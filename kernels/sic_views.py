@@ -2,6 +2,9 @@
 
 `p` points at an image's row of `table`, the op's `params` (a name that Triton's launcher keeps
 for itself), with the columns of `advfast.ops.sample_views.COLUMNS`.
+
+Images that are not RGB go a channel at a time, with CHANNELS = 1. That channel is read as red,
+green and blue alike, and the compiler drops the work on the two that are never stored.
 """
 
 import torch
@@ -10,7 +13,15 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor as T
 
-from advfast.kernels.colour import clamp01, from_luma, jitter, jitter_backward, luma, unclamped
+from advfast.kernels.colour import (
+    clamp01,
+    from_luma,
+    grey_jitter,
+    jitter,
+    jitter_backward,
+    luma,
+    unclamped,
+)
 from advfast.kernels.tiles import TILE, WARPS, gather, is_packed, pixels, read, read_turned, write
 
 
@@ -80,13 +91,17 @@ def _read_lit(image: T, p: T, row: T, column: T, height: T, width: T, PACKED: tl
 
 @triton.jit
 def grey_kernel(
-    images: T, strides: T, table: T, sums: T, height: T, width: T, IMAGES: tl.constexpr
-) -> None:
-    """Here and below, a name in capitals says whether that batch is packed."""
+    images: T, strides: T, table: T, sums: T, height: T, width: T,
+    IMAGES: tl.constexpr, CHANNELS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Here and below, IMAGES, GRAD and OUT say whether that batch is packed."""
     n, p, row, column = _tile(table, height, width)
     _, _, valid = pixels(row, column, height, width)
     r, g, b = _read_lit(_image(images, strides, n), p, row, column, height, width, IMAGES)
-    grey = tl.where(valid, luma(clamp01(r), clamp01(g), clamp01(b)), 0.0)
+    grey = clamp01(r)
+    if CHANNELS == 3:
+        grey = luma(grey, clamp01(g), clamp01(b))
+    grey = tl.where(valid, grey, 0.0)
     tl.store(sums + tl.program_id(0), tl.sum(grey) / (height * width))
 
 
@@ -94,24 +109,30 @@ def grey_kernel(
 def forward_kernel(
     images: T, strides: T, table: T, grey_means: T, out: T, out_strides: T,
     scale: T, shift: T, count: T, height: T, width: T, IMAGES: tl.constexpr, OUT: tl.constexpr,
+    CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     n, p, row, column = _tile(table, height, width)
     image = _image(images, strides, n)
     r, g, b = _read_lit(image, p, row, column, height, width, IMAGES)
+    if CHANNELS == 3:
+        r, g, b = jitter(r, g, b, p, tl.load(grey_means + n))
+    else:
+        r, _ = grey_jitter(r, p, tl.load(grey_means + n))
     views = (
         read(image, row, column, False, False, height, width, IMAGES),
-        jitter(r, g, b, p, tl.load(grey_means + n)),
+        (r, g, b),
         read_turned(image, row, column, tl.load(p + 6), height, width, IMAGES),
     )
     for i in tl.static_range(3):
         view = _image(out, out_strides, i * count + n)
-        write(view, row, column, views[i], scale, shift, height, width, OUT)
+        write(view, row, column, views[i], scale, shift, height, width, OUT, CHANNELS)
 
 
 @triton.jit
 def colour_backward_kernel(
     grad: T, grad_strides: T, images: T, strides: T, table: T, grey_means: T, partial: T, sums: T,
     scale: T, count: T, height: T, width: T, GRAD: tl.constexpr, IMAGES: tl.constexpr,
+    CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes the gradient at the contrast blend. Its lowest bit says if brightness passes it."""
     n, p, row, column = _tile(table, height, width)
@@ -119,13 +140,17 @@ def colour_backward_kernel(
     lit = _read_lit(_image(images, strides, n), p, row, column, height, width, IMAGES)
     outer = _image(grad, grad_strides, count + n)
     dr, dg, db = read(outer, row, column, False, False, height, width, GRAD)
-    inner = jitter_backward(
-        lit[0], lit[1], lit[2], p, tl.load(grey_means + n),
-        scale[0] * dr, scale[1] * dg, scale[2] * db,
-    )  # fmt: skip
-    for c in tl.static_range(3):
+    if CHANNELS == 3:
+        inner = jitter_backward(
+            lit[0], lit[1], lit[2], p, tl.load(grey_means + n),
+            scale[0] * dr, scale[1] * dg, scale[2] * db,
+        )  # fmt: skip
+    else:
+        _, passes = grey_jitter(lit[0], p, tl.load(grey_means + n))
+        inner = tl.where(passes, scale[0] * dr, 0.0), 0.0, 0.0
+    for c in tl.static_range(CHANNELS):
         bits = inner[c].to(tl.int32, bitcast=True) & -2 | unclamped(lit[c]).to(tl.int32)
-        tl.store(partial + ((3 * n + c) * height + y) * width + x, bits, valid)
+        tl.store(partial + ((CHANNELS * n + c) * height + y) * width + x, bits, valid)
     total = tl.sum(tl.where(valid, inner[0] + inner[1] + inner[2], 0.0))
     tl.store(sums + tl.program_id(0), total / (height * width))
 
@@ -155,14 +180,17 @@ def _unpacked(at: T, valid: T, contrast: T, by_mean: T) -> T:
 def backward_kernel(
     grad: T, grad_strides: T, table: T, partial: T, by_means: T, out: T, out_strides: T,
     scale: T, count: T, height: T, width: T, GRAD: tl.constexpr, OUT: tl.constexpr,
+    CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     n, p, row, column = _tile(table, height, width)
     y, x, valid = pixels(row, column, height, width)
     top, left, rows, columns = _box(p, height, width)
     flip, contrast = tl.load(p) != 0, tl.load(p + 2)
-    mr, mg, mb = from_luma((1 - contrast) * tl.load(by_means + n))
+    mr = (1 - contrast) * tl.load(by_means + n)
+    if CHANNELS == 3:
+        mr, mg, mb = from_luma(mr)
     plane = height * width
-    partial += 3 * n * plane
+    partial += CHANNELS * n * plane
 
     # Each pixel gathers from those that read it, so no atomics are needed and runs repeat exactly.
     y0, x0 = _first_reader(y - top, rows, height), _first_reader(x - left, columns, width)
@@ -175,8 +203,9 @@ def backward_kernel(
             at = partial + ((y0 + i) * width + tl.where(flip, width - 1 - x0 - j, x0 + j))
             used = valid & (share > 0)
             r += share * _unpacked(at, used, contrast, mr)
-            g += share * _unpacked(at + plane, used, contrast, mg)
-            b += share * _unpacked(at + 2 * plane, used, contrast, mb)
+            if CHANNELS == 3:
+                g += share * _unpacked(at + plane, used, contrast, mg)
+                b += share * _unpacked(at + 2 * plane, used, contrast, mb)
 
     turns, brightness = tl.load(p + 6), tl.load(p + 1)
     back = tl.where((turns == 1) | (turns == 3), 4 - turns, turns)
@@ -184,19 +213,36 @@ def backward_kernel(
     pr, pg, pb = read(plain, row, column, False, False, height, width, GRAD)
     sr, sg, sb = read_turned(spatial, row, column, back, height, width, GRAD)
     both, appearance = (pr + sr, pg + sg, pb + sb), (brightness * r, brightness * g, brightness * b)
-    write(_image(out, out_strides, n), row, column, both, scale, appearance, height, width, OUT)
+    image = _image(out, out_strides, n)
+    write(image, row, column, both, scale, appearance, height, width, OUT, CHANNELS)
 
 
 def _batch(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
     """The tensor and its strides, such that offsets within one image fit in 32 bits."""
-    if sum(tensor.shape[dim] * tensor.stride(dim) for dim in (1, 2, 3)) >= 2**31:
+    if sum(tensor.shape[dim] * _strides(tensor)[dim] for dim in (1, 2, 3)) >= 2**31:
         tensor = tensor.contiguous()
-    return tensor, tensor.stride()
+    return tensor, _strides(tensor)
+
+
+def _strides(tensor: Tensor) -> tuple[int, ...]:
+    image, channel, row, column = tensor.stride()
+    return image, channel if tensor.shape[1] == 3 else 0, row, column
 
 
 def _tile_sums(images: Tensor) -> Tensor:
     count, _, height, width = images.shape
     return images.new_empty(count, triton.cdiv(height, TILE.value) * triton.cdiv(width, TILE.value))
+
+
+def _parts(images: Tensor, grey_means: Tensor) -> list[tuple[slice, Tensor]]:
+    """The channels of each launch, with their means."""
+    if images.shape[1] == 3:
+        return [(slice(None), grey_means)]
+    return [(slice(c, c + 1), means) for c, means in enumerate(grey_means)]
+
+
+def _three(values: list[float]) -> tuple[float, ...]:
+    return tuple(3 * values)[:3]
 
 
 def sic_views(
@@ -212,14 +258,16 @@ def sic_views(
         grey_means.zero_()
         return
     count, _, height, width = images.shape
-    inputs, sums = (*_batch(images), params.contiguous()), _tile_sums(images)
-    packed = is_packed(inputs[0])
-    grey_kernel[(sums.numel(),)](*inputs, sums, height, width, IMAGES=packed, num_warps=WARPS)
-    torch.sum(sums, dim=1, out=grey_means)
-    forward_kernel[(sums.numel(),)](
-        *inputs, grey_means, out, out.stride(), tuple(scale), tuple(shift), count, height, width,
-        IMAGES=packed, OUT=is_packed(out), num_warps=WARPS,
-    )  # fmt: skip
+    params, sums = params.contiguous(), _tile_sums(images)
+    for part, means in _parts(images, grey_means):
+        inputs, views = (*_batch(images[:, part]), params), out[:, part]
+        options = {"IMAGES": is_packed(inputs[0]), "CHANNELS": views.shape[1], "num_warps": WARPS}
+        grey_kernel[(sums.numel(),)](*inputs, sums, height, width, **options)
+        torch.sum(sums, dim=1, out=means)
+        forward_kernel[(sums.numel(),)](
+            *inputs, means, views, _strides(views), _three(scale[part]), _three(shift[part]),
+            count, height, width, OUT=is_packed(views), **options,
+        )  # fmt: skip
 
 
 def sic_views_backward(
@@ -233,18 +281,16 @@ def sic_views_backward(
     if not out.numel():
         return
     count, _, height, width = images.shape
-    outer, inner, params, sums = (
-        _batch(grad),
-        _batch(images),
-        params.contiguous(),
-        _tile_sums(images),
-    )
-    partial = torch.empty(images.shape, dtype=torch.int32, device=images.device)
-    colour_backward_kernel[(sums.numel(),)](
-        *outer, *inner, params, grey_means.contiguous(), partial, sums, tuple(scale),
-        count, height, width, GRAD=is_packed(outer[0]), IMAGES=is_packed(inner[0]), num_warps=WARPS,
-    )  # fmt: skip
-    backward_kernel[(sums.numel(),)](
-        *outer, params, partial, sums.sum(1), out, out.stride(), tuple(scale), count, height, width,
-        GRAD=is_packed(outer[0]), OUT=is_packed(out), num_warps=WARPS,
-    )  # fmt: skip
+    params, sums = params.contiguous(), _tile_sums(images)
+    for part, means in _parts(images, grey_means.contiguous()):
+        outer, inner, result = _batch(grad[:, part]), _batch(images[:, part]), out[:, part]
+        partial = torch.empty(result.shape, dtype=torch.int32, device=images.device)
+        options = {"GRAD": is_packed(outer[0]), "CHANNELS": result.shape[1], "num_warps": WARPS}
+        colour_backward_kernel[(sums.numel(),)](
+            *outer, *inner, params, means, partial, sums, _three(scale[part]),
+            count, height, width, IMAGES=is_packed(inner[0]), **options,
+        )  # fmt: skip
+        backward_kernel[(sums.numel(),)](
+            *outer, params, partial, sums.sum(1), result, _strides(result), _three(scale[part]),
+            count, height, width, OUT=is_packed(result), **options,
+        )  # fmt: skip

@@ -16,7 +16,8 @@ WARPS = 8  # four pixels a thread
 
 
 def is_packed(images: Tensor) -> bool:
-    return images.stride(1) == 1 and images.stride(3) == 3 and images.shape[3] % 4 == 0
+    whole_pixels = images.shape[1] == images.stride(3) == 3 and images.stride(1) == 1
+    return whole_pixels and images.shape[3] % 4 == 0
 
 
 @triton.jit
@@ -93,9 +94,10 @@ def read_turned(
 
 @triton.jit
 def write(
-    image: T, top: T, left: T, rgb: T, scale: T, shift: T, height: T, width: T, PACKED: tl.constexpr
-) -> None:
-    """Stores rgb * scale + shift."""
+    image: T, top: T, left: T, rgb: T, scale: T, shift: T, height: T, width: T,
+    PACKED: tl.constexpr, CHANNELS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Stores rgb * scale + shift, or its first channel alone."""
     if PACKED:
         r0, r1, r2, r3 = split4(tl.reshape(rgb[0] * scale[0] + shift[0], [TILE * TILE // 4, 4]))
         g0, g1, g2, g3 = split4(tl.reshape(rgb[1] * scale[1] + shift[1], [TILE * TILE // 4, 4]))
@@ -110,5 +112,5 @@ def write(
     else:
         y, x, valid = pixels(top, left, height, width)
         at = image[0] + (y * image[2] + x * image[3])
-        for c in tl.static_range(3):
+        for c in tl.static_range(CHANNELS):
             tl.store(at + c * image[1], rgb[c] * scale[c] + shift[c], valid)

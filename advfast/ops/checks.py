@@ -8,21 +8,22 @@ import torch
 from torch import Tensor
 
 from advfast.errors import InputError
+from advfast.shapes import MAX_SIDE
 
-# Keeps an offset within one image in 32 bits, which the GPU kernels rely on.
-MAX_SIDE = 16_384
 _trusted = ContextVar("trusted", default=False)
 
 
 def check_images(name: str, images: Tensor) -> None:
     if not isinstance(images, Tensor):
         raise InputError(f"{name} must be a tensor, not {type(images).__name__}")
-    if images.dim() != 4 or images.shape[1] != 3:
-        raise InputError(f"{name} must have shape (N, 3, H, W), not {tuple(images.shape)}")
+    if images.dim() != 4 or not images.shape[1]:
+        raise InputError(f"{name} must have shape (N, C, H, W), not {tuple(images.shape)}")
     if not images.is_floating_point():
         raise InputError(f"{name} must be floats in [0, 1], not {images.dtype}")
     if images.shape[2] > MAX_SIDE or images.shape[3] > MAX_SIDE:
         raise InputError(f"{name} may be at most {MAX_SIDE} pixels a side")
+    if images.shape[1] * images.shape[2] * images.shape[3] >= 2**31:
+        raise InputError(f"{name} may hold at most 2³¹ values each, not {tuple(images.shape[1:])}")
 
 
 def in_unit_range(name: str, values: Tensor) -> Tensor:
@@ -62,8 +63,9 @@ def can_read(tensor: Tensor) -> bool:
 
 
 def empty_like_images(images: Tensor, dtype: torch.dtype) -> Tensor:
-    """A dense batch that is channels-last if `images` is."""
-    layout = torch.channels_last if images.stride(1) == 1 else torch.contiguous_format
+    """A dense batch that is channels-last if `images` is, and is RGB."""
+    packed = images.shape[1] == 3 and images.stride(1) == 1
+    layout = torch.channels_last if packed else torch.contiguous_format
     return torch.empty(images.shape, dtype=dtype, device=images.device, memory_format=layout)
 
 

@@ -27,6 +27,12 @@ def quantise(adversarial: Tensor, clean: Tensor, eps: float) -> Tensor:
     return rounded(adversarial, clean, eps).to(torch.uint8)
 
 
+def as_floats(pixels: Tensor) -> Tensor:
+    """A batch of uint8, or of floats in [0, 1], as channels-last fp32 in [0, 1]."""
+    floats = pixels.to(torch.float32, memory_format=torch.channels_last)
+    return floats if pixels.is_floating_point() else floats.div_(255)
+
+
 def host_bytes(images: Tensor) -> Tensor:
     """Images in [0, 1] as uint8 on the CPU."""
     return (255 * images.detach()).round_().to(torch.uint8).cpu()

@@ -32,13 +32,14 @@ def sic_views(
     std: Sequence[float] | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """The plain, appearance and spatial views of (N, 3, H, W) images (CBLA, Eq. 28).
+    """The plain, appearance and spatial views of (N, C, H, W) images (CBLA, Eq. 28).
 
     The appearance view is crop, flip, brightness, contrast, saturation, hue and greyscale in that
     order, each as in torchvision. The spatial view is `torch.rot90`. `params` comes from
-    `sample_views` and gets no gradient.
+    `sample_views` and gets no gradient. Unless there are three channels, each is a grey image:
+    contrast is about its own mean, and saturation, hue and greyscale leave it alone.
 
-    Returns (view - mean) / std as one channels-last (3N, 3, H, W) batch of `dtype`, which defaults
+    Returns (view - mean) / std as one channels-last (3N, C, H, W) batch of `dtype`, which defaults
     to that of the images. The arithmetic is in fp32 or wider.
     """
     check_images("images", images)
@@ -46,7 +47,8 @@ def sic_views(
     dtype = dtype or images.dtype
     if not dtype.is_floating_point:
         raise InputError(f"dtype must be a float type, not {dtype}")
-    means, stds = _three("mean", mean, 0.0), _three("std", std, 1.0)
+    channels = images.shape[1]
+    means, stds = _each("mean", mean, 0.0, channels), _each("std", std, 1.0, channels)
     if not all(value > 0 for value in stds):
         raise InputError(f"std must be positive, not {stds}")
     scale = [1 / value for value in stds]
@@ -80,15 +82,16 @@ def reference(
     x = torch.where(flip != 0, x.flip(3), x)
     x = clamp(brightness * x, 0.0, 1.0)
     x = clamp(contrast * x + (1 - contrast) * _luma(x).mean((2, 3), keepdim=True), 0.0, 1.0)
-    x = clamp(saturation * x + (1 - saturation) * _luma(x), 0.0, 1.0)
-    x = torch.where(hue != 0, _shift_hue(x, hue), x)
-    appearance = torch.where(grey != 0, _luma(x), x)
+    if images.shape[1] == 3:
+        x = clamp(saturation * x + (1 - saturation) * _luma(x), 0.0, 1.0)
+        x = torch.where(hue != 0, _shift_hue(x, hue), x)
+        x = torch.where(grey != 0, _luma(x), x)
 
     spatial = torch.where(turns == 0, images, torch.nan)
     for k in (1, 2, 3) if _is_square(images) else (2,):
         spatial = torch.where(turns == k, images.rot90(k, (2, 3)), spatial)
 
-    views = torch.cat([images, appearance, spatial])
+    views = torch.cat([images, x, spatial])
     views = views * per_channel(scale, images) + per_channel(shift, images)
     return views.to(dtype).contiguous(memory_format=torch.channels_last)
 
@@ -110,6 +113,8 @@ def _enlarge(x: Tensor, dim: int, position: Tensor, fraction: Tensor) -> Tensor:
 
 
 def _luma(x: Tensor) -> Tensor:
+    if x.shape[1] != 3:
+        return x
     return 0.2989 * x[:, :1] + 0.587 * x[:, 1:2] + 0.114 * x[:, 2:]
 
 
@@ -130,11 +135,11 @@ def _shift_hue(x: Tensor, shift: Tensor) -> Tensor:
     return top - spread * torch.where(phase < 1, phase, falling)
 
 
-def _three(name: str, values: Sequence[float] | None, default: float) -> list[float]:
+def _each(name: str, values: Sequence[float] | None, default: float, count: int) -> list[float]:
     if values is None:
-        return [default] * 3
-    if len(values) != 3:
-        raise InputError(f"{name} needs one value for each of 3 channels, not {len(values)}")
+        return [default] * count
+    if len(values) != count:
+        raise InputError(f"{name} needs one value for each of {count} channels, not {len(values)}")
     return [float(value) for value in values]
 
 
@@ -150,9 +155,19 @@ def _check_turns(images: Tensor, params: Tensor) -> None:
         )
 
 
-def _check(images: Tensor, params: Tensor, dtype: torch.dtype) -> tuple[int, ...]:
+def _means_shape(images: Tensor) -> tuple[int, ...]:
+    """A mean for each RGB image, or else a row of them for each channel."""
+    count, channels = images.shape[:2]
+    return (count,) if channels == 3 else (channels, count)
+
+
+def _check(
+    images: Tensor, params: Tensor, dtype: torch.dtype, *by_channel: list[float]
+) -> tuple[int, ...]:
     """Returns the shape of the views."""
     check_images("images", images)
+    if any(len(values) != images.shape[1] for values in by_channel):
+        raise InputError("scale and shift need a value for each channel")
     check_tensor("images", images, images.shape, images.device, torch.float32)
     check_tensor("params", params, (images.shape[0], len(COLUMNS)), images.device, torch.float32)
     if dtype not in _KERNEL_DTYPES:
@@ -163,9 +178,9 @@ def _check(images: Tensor, params: Tensor, dtype: torch.dtype) -> tuple[int, ...
 def _allocate(
     images: Tensor, params: Tensor, scale: list[float], shift: list[float], dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    shape = _check(images, params, dtype)
+    shape = _check(images, params, dtype, scale, shift)
     out = torch.empty(shape, dtype=dtype, device=images.device, memory_format=torch.channels_last)
-    return out, images.new_empty(images.shape[0])
+    return out, images.new_empty(_means_shape(images))
 
 
 def _cpp(
@@ -192,8 +207,8 @@ def _cpp(
 def _allocate_backward(
     grad: Tensor, images: Tensor, params: Tensor, grey_means: Tensor, scale: list[float]
 ) -> Tensor:
-    check_tensor("grad", grad, _check(images, params, grad.dtype), images.device)
-    check_tensor("grey_means", grey_means, images.shape[:1], images.device, torch.float32)
+    check_tensor("grad", grad, _check(images, params, grad.dtype, scale), images.device)
+    check_tensor("grey_means", grey_means, _means_shape(images), images.device, torch.float32)
     return empty_like_images(images, torch.float32)
 
 

@@ -40,7 +40,7 @@ def smooth_project(
     G is a normalised, zero-padded 3×3 Gaussian; `sigma=None` leaves it out. The gradient passes
     where s lies within both bounds, ends included.
 
-    Both images are (N, 3, H, W). The result is fp32, or float64 if either of them is.
+    Both images are (N, C, H, W). The result is fp32, or float64 if either of them is.
     """
     check_images("candidate", candidate)
     check_images("clean", clean)

@@ -15,14 +15,14 @@ using Address = uintptr_t;
 using Strided = std::tuple<Address, bool, std::array<int64_t, 4>>;
 using Size = std::array<int64_t, 4>;
 using Pair = std::array<int64_t, 2>;
-using Triple = std::array<float, 3>;
+using Values = std::vector<float>;
 
 template <class T>
 T* at(Address address) {
   return reinterpret_cast<T*>(address);
 }
 
-Shape shape(const Size& size) { return {size[0], size[2], size[3]}; }
+Shape shape(const Size& size) { return {size[0], size[1], size[2], size[3]}; }
 
 Batch batch(const Strided& tensor) {
   const auto& [address, bf16, strides] = tensor;
@@ -83,20 +83,21 @@ void bind_ops(py::module_& module) {
 
   module.def(
       "sic_views",
-      [](Size size, Strided images, Address params, Triple scale, Triple shift, Strided out,
+      [](Size size, Strided images, Address params, Values scale, Values shift, Strided out,
          Address grey_means, int threads) {
         ADVFAST_DISPATCH(sic_views)(shape(size), batch(images), at<ViewParams>(params),
-                                    {scale, shift}, batch(out), at<float>(grey_means), threads);
+                                    {scale.data(), shift.data()}, batch(out),
+                                    at<float>(grey_means), threads);
       },
       no_gil);
 
   module.def(
       "sic_views_backward",
-      [](Size size, Strided grad, Strided images, Address params, Address grey_means, Triple scale,
+      [](Size size, Strided grad, Strided images, Address params, Address grey_means, Values scale,
          Strided out, int threads) {
         ADVFAST_DISPATCH(sic_views_backward)(shape(size), batch(grad), batch(images),
                                              at<ViewParams>(params), at<float>(grey_means),
-                                             {scale, {}}, batch(out), threads);
+                                             {scale.data(), nullptr}, batch(out), threads);
       },
       no_gil);
 }

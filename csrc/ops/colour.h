@@ -9,20 +9,35 @@
 namespace advfast {
 namespace {
 
-constexpr float kLuma[3] = {0.2989f, 0.587f, 0.114f};
+// Here and in the views, K is 3 for RGB, or 1 for one channel of any other image.
+template <int K>
+constexpr float kLuma[3] = {K == 1 ? 1 : 0.2989f, 0.587f, 0.114f};
 
-struct Rgb {
-  Floats channel[3];
+template <int K>
+struct Pixels {
+  Floats channel[K];
   Floats& operator[](int c) { return channel[c]; }
   const Floats& operator[](int c) const { return channel[c]; }
 };
 
-template <class F>
-inline Rgb each(F f) {
-  return {{f(0), f(1), f(2)}};
+using Rgb = Pixels<3>;
+using Grey = Pixels<1>;
+
+template <int K = 3, class F>
+inline Pixels<K> each(F f) {
+  if constexpr (K == 1)
+    return {{f(0)}};
+  else
+    return {{f(0), f(1), f(2)}};
 }
 
-inline Floats luma(const Rgb& x) { return kLuma[0] * x[0] + kLuma[1] * x[1] + kLuma[2] * x[2]; }
+inline Floats luma(const Grey& x) { return x[0]; }
+inline Floats luma(const Rgb& x) {
+  return kLuma<3>[0] * x[0] + kLuma<3>[1] * x[1] + kLuma<3>[2] * x[2];
+}
+
+inline Floats added(const Grey& x) { return x[0]; }
+inline Floats added(const Rgb& x) { return x[0] + x[1] + x[2]; }
 
 // Written as selects, so that a NaN stays one.
 inline Floats clamp01(Floats x) {
@@ -93,8 +108,9 @@ struct Colour {
         hue(p.hue != 0),
         grey(p.grey != 0) {}
 
-  Rgb contrasted(const Rgb& x) const {
-    return each([&](int c) { return contrast * x[c] + pedestal; });
+  template <int K>
+  Pixels<K> contrasted(const Pixels<K>& x) const {
+    return each<K>([&](int c) { return contrast * x[c] + pedestal; });
   }
 
   Rgb saturated(const Rgb& x) const {
@@ -102,8 +118,15 @@ struct Colour {
     return each([&](int c) { return saturation * x[c] + base; });
   }
 
-  static Rgb clamped(const Rgb& x) {
-    return each([&](int c) { return clamp01(x[c]); });
+  template <int K>
+  static Pixels<K> clamped(const Pixels<K>& x) {
+    return each<K>([&](int c) { return clamp01(x[c]); });
+  }
+
+  Grey forward(const Grey& bright) const { return clamped(contrasted(bright)); }
+
+  Grey backward(const Grey& bright, Grey grad) const {
+    return {{unclamped(contrasted(bright)[0]) ? grad[0] : Floats{}}};
   }
 
   [[gnu::always_inline]] Rgb forward(const Rgb& bright) const {
@@ -115,12 +138,12 @@ struct Colour {
   // The gradient at the result of the contrast blend, before its clamp.
   [[gnu::always_inline]] Rgb backward(const Rgb& bright, Rgb grad) const {
     const Rgb first = contrasted(bright), second = saturated(clamped(first));
-    if (grey) grad = each([all = grad[0] + grad[1] + grad[2]](int c) { return kLuma[c] * all; });
+    if (grey) grad = each([all = added(grad)](int c) { return kLuma<3>[c] * all; });
     if (hue) grad = Hue(clamped(second), shift).backward(clamped(second), grad);
     grad = each([&](int c) { return unclamped(second[c]) ? grad[c] : Floats{}; });
     const Floats by_luma = (1 - saturation) * (grad[0] + grad[1] + grad[2]);
     return each([&](int c) {
-      return unclamped(first[c]) ? saturation * grad[c] + kLuma[c] * by_luma : Floats{};
+      return unclamped(first[c]) ? saturation * grad[c] + kLuma<3>[c] * by_luma : Floats{};
     });
   }
 };

@@ -44,14 +44,16 @@ class Crop {
   }
 
   // `spare` holds at least rows + 2 rows.
-  void read(Image<const float> image, int64_t first, int64_t rows, Planar to, Planar spare) const {
+  template <int K>
+  void read(Image<const float> image, int64_t first, int64_t rows, Planar<K> to,
+            Planar<K> spare) const {
     if (whole_) return load_rows(flip_ ? image.flipped(to.width) : image, first, rows, to);
     const int64_t top = down_.low[first];
     load_rows(image, top, down_.high[first + rows - 1] - top + 1, spare.from(1));
     const int32_t *low = across_.low.data(), *high = across_.high.data();
     const float* weight = across_.weight.data();
     for (int64_t y = 0; y < rows; ++y) {
-      for (int c = 0; c < 3; ++c) {
+      for (int c = 0; c < K; ++c) {
         const float* above = spare.at(1 + down_.low[first + y] - top, c);
         const float* below = spare.at(1 + down_.high[first + y] - top, c);
         float *mixed = spare.at(0, c), *row = to.at(y, c);
@@ -66,11 +68,11 @@ class Crop {
   }
 
   // Adds row y of the adjoint to the first row of `to`. grad(y, x) is a register of the gradient.
-  template <class Grad>
-  void add_adjoint(Grad grad, int64_t y, Planar to, Planar spare) const {
+  template <int K, class Grad>
+  void add_adjoint(Grad grad, int64_t y, Planar<K> to, Planar<K> spare) const {
     if (whole_) {
       for (int64_t x = 0; x < to.pitch; x += kLanes) spare.set(0, x, grad(y, x));
-      for (int c = 0; c < 3; ++c) {
+      for (int c = 0; c < K; ++c) {
         float *row = to.at(0, c), *part = spare.at(0, c);
         if (flip_) reverse(part, to.width);
 #pragma omp simd
@@ -81,17 +83,17 @@ class Crop {
     const int64_t begin = std::ranges::lower_bound(down_.high, y) - down_.high.begin();
     const int64_t end = std::ranges::upper_bound(down_.low, y) - down_.low.begin();
     if (begin >= end) return;
-    std::fill_n(spare.data, 3 * spare.pitch, 0.f);
+    std::fill_n(spare.data, K * spare.pitch, 0.f);
     for (int64_t source = begin; source < end; ++source) {
       const float part = (down_.low[source] == y) * (1 - down_.weight[source]) +
                          (down_.high[source] == y) * down_.weight[source];
       for (int64_t x = 0; x < to.pitch; x += kLanes) {
-        const Rgb total = spare.get(0, x), value = grad(source, x);
-        spare.set(0, x, each([&](int c) { return total[c] + part * value[c]; }));
+        const auto total = spare.get(0, x), value = grad(source, x);
+        spare.set(0, x, each<K>([&](int c) { return total[c] + part * value[c]; }));
       }
     }
     for (int64_t x = 0; x < to.width; ++x) {
-      for (int c = 0; c < 3; ++c) {
+      for (int c = 0; c < K; ++c) {
         const float value = spare.at(0, c)[x], upper = across_.weight[x] * value;
         to.at(0, c)[across_.low[x]] += value - upper;
         to.at(0, c)[across_.high[x]] += upper;

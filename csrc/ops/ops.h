@@ -1,8 +1,6 @@
 // Entry points of the fused ops. The references in advfast/ops are their specification.
 #pragma once
 
-#include <array>
-
 #include "level.h"
 #include "tensor.h"
 
@@ -10,7 +8,7 @@ namespace advfast {
 
 struct Smoothing {
   float side, centre;  // taps of the separable 3×3 kernel; a side of 0 means no smoothing
-  bool channels_last;  // the layout of the dense arrays: `out` and `held`
+  bool channels_last;  // the layout of the dense arrays, `out` and `held`; only for RGB
 };
 
 template <Level>
@@ -48,11 +46,12 @@ struct ViewParams {
   float flip, brightness, contrast, saturation, hue, grey, turns, top, left, height, width;
 };
 
-// Normalisation as x * scale + shift.
+// Normalisation as x * scale + shift, with a value for each channel.
 struct Affine {
-  std::array<float, 3> scale, shift;
+  const float *scale, *shift;
 };
 
+// RGB images have a grey mean each. Others have a row of means for each channel.
 template <Level>
 void sic_views(Shape, Batch images, const ViewParams*, Affine, Batch out, float* grey_means,
                int threads);

@@ -10,29 +10,31 @@
 namespace advfast {
 namespace {
 
-// Rows of three channels, each padded with zeros to whole registers.
+// Rows of K channels, each padded with zeros to whole registers.
+template <int K>
 struct Planar {
   float* data;
   int64_t width, pitch;
 
-  float* at(int64_t y, int c) const { return data + (3 * y + c) * pitch; }
+  float* at(int64_t y, int c) const { return data + (K * y + c) * pitch; }
   Planar from(int64_t y) const { return {at(y, 0), width, pitch}; }
-  Rgb get(int64_t y, int64_t x) const {
-    return each([&](int c) { return load(at(y, c) + x); });
+  Pixels<K> get(int64_t y, int64_t x) const {
+    return each<K>([&](int c) { return load(at(y, c) + x); });
   }
-  void set(int64_t y, int64_t x, const Rgb& value) const {
-    for (int c = 0; c < 3; ++c) store(at(y, c) + x, value[c]);
+  void set(int64_t y, int64_t x, const Pixels<K>& value) const {
+    for (int c = 0; c < K; ++c) store(at(y, c) + x, value[c]);
   }
   void clear_padding(int64_t y) const {
-    for (int c = 0; c < 3; ++c) std::fill(at(y, c) + width, at(y, c) + pitch, 0.f);
+    for (int c = 0; c < K; ++c) std::fill(at(y, c) + width, at(y, c) + pitch, 0.f);
   }
 };
 
+template <int K>
 class PlanarBuffer {
  public:
   PlanarBuffer(int64_t rows, int64_t width)
-      : width_(width), registers_((width + kLanes - 1) / kLanes), data_(3 * rows * registers_) {}
-  Planar rows() { return {reinterpret_cast<float*>(data_.data()), width_, registers_ * kLanes}; }
+      : width_(width), registers_((width + kLanes - 1) / kLanes), data_(K * rows * registers_) {}
+  Planar<K> rows() { return {reinterpret_cast<float*>(data_.data()), width_, registers_ * kLanes}; }
 
  private:
   int64_t width_, registers_;
@@ -58,15 +60,15 @@ inline void reverse(float* __restrict row, int64_t width) {
   }
 }
 
-template <class T>
-void load_rows(Image<const T> image, int64_t first, int64_t rows, Planar to) {
+template <class T, int K>
+void load_rows(Image<const T> image, int64_t first, int64_t rows, Planar<K> to) {
   const int64_t width = to.width;
   if (std::abs(image.y) < std::abs(image.x)) {
     // A turned image: walk down the columns, which is the order in memory.
     for (int64_t x = 0; x < width; ++x) {
       const T* from = image.data + first * image.y + x * image.x;
       for (int64_t y = 0; y < rows; ++y)
-        for (int c = 0; c < 3; ++c) to.at(y, c)[x] = from[y * image.y + c * image.c];
+        for (int c = 0; c < K; ++c) to.at(y, c)[x] = from[y * image.y + c * image.c];
     }
     return;
   }
@@ -74,32 +76,34 @@ void load_rows(Image<const T> image, int64_t first, int64_t rows, Planar to) {
   if (mirrored) image = image.flipped(width);
   for (int64_t y = 0; y < rows; ++y) {
     const T* from = image.data + (first + y) * image.y;
-    float *red = to.at(y, 0), *green = to.at(y, 1), *blue = to.at(y, 2);
+    float *red = to.at(y, 0), *green = to.at(y, 1 % K), *blue = to.at(y, 2 % K);
     with_strides(image, [=](auto channel, auto pixel) {
 #pragma omp simd
       for (int64_t x = 0; x < width; ++x) {
         red[x] = from[x * pixel];
+        if constexpr (K == 1) continue;
         green[x] = from[x * pixel + channel];
         blue[x] = from[x * pixel + 2 * channel];
       }
     });
     if (mirrored)
-      for (float* row : {red, green, blue}) reverse(row, width);
+      for (int c = 0; c < K; ++c) reverse(to.at(y, c), width);
   }
 }
 
-template <class T>
-void store_rows(Planar from, Affine affine, Image<T> image, int64_t first, int64_t rows) {
+template <class T, int K>
+void store_rows(Planar<K> from, Affine affine, Image<T> image, int64_t first, int64_t rows) {
   const int64_t width = from.width;
-  const float scale0 = affine.scale[0], scale1 = affine.scale[1], scale2 = affine.scale[2];
-  const float shift0 = affine.shift[0], shift1 = affine.shift[1], shift2 = affine.shift[2];
+  const float scale0 = affine.scale[0], scale1 = affine.scale[1 % K], scale2 = affine.scale[2 % K];
+  const float shift0 = affine.shift[0], shift1 = affine.shift[1 % K], shift2 = affine.shift[2 % K];
   for (int64_t y = 0; y < rows; ++y) {
     T* to = image.data + (first + y) * image.y;
-    const float *red = from.at(y, 0), *green = from.at(y, 1), *blue = from.at(y, 2);
+    const float *red = from.at(y, 0), *green = from.at(y, 1 % K), *blue = from.at(y, 2 % K);
     with_strides(image, [=](auto channel, auto pixel) {
 #pragma omp simd
       for (int64_t x = 0; x < width; ++x) {
         put(to[x * pixel], red[x] * scale0 + shift0);
+        if constexpr (K == 1) continue;
         put(to[x * pixel + channel], green[x] * scale1 + shift1);
         put(to[x * pixel + 2 * channel], blue[x] * scale2 + shift2);
       }

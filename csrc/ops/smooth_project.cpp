@@ -15,13 +15,14 @@ struct Lines {
 
   int64_t step() const { return channels_last ? 3 : 1; }
   int64_t length() const { return shape.width * step(); }
-  int64_t count() const { return shape.count * shape.height * (3 / step()); }
+  int64_t count() const { return shape.count * shape.height * (channels_last ? 1 : shape.channels); }
 
   // The line in place where the layouts agree, and else gathered into `spare`.
   const float* read(const Batch& batch, int64_t line, float* __restrict spare) const {
     const int64_t plane = line / shape.height, y = line % shape.height, width = shape.width;
-    const auto image = batch.image<const float>(channels_last ? plane : plane / 3);
-    const float* row = image.data + y * image.y + (channels_last ? 0 : plane % 3 * image.c);
+    const auto image = batch.image<const float>(channels_last ? plane : plane / shape.channels);
+    const int64_t channel = channels_last ? 0 : plane % shape.channels;
+    const float* row = image.data + y * image.y + channel * image.c;
     if (image.x == step() && (!channels_last || image.c == 1)) return row;
     const auto gather = [&](int64_t stride) {
       if (channels_last) {

@@ -63,6 +63,33 @@ def test_matches_torchvision(device, size, crop):
     check(rand(4, 3, *size).to(device), params)
 
 
+@pytest.mark.parametrize(
+    ("channels", "size", "layout"),
+    [(1, (9, 36), "contiguous"), (2, (12, 12), "channels_last"), (5, (7, 7), "transposed")],
+)
+def test_other_channels_are_grey_images(device, channels, size, layout):
+    draws = torch.Generator().manual_seed(channels)
+    params = sample_views(4, square=size[0] == size[1], strength=1, crop=0.3, generator=draws)
+    params[0, -2:] = 1
+    mean, std = rand(channels).tolist(), (rand(channels, seed=2) + 0.5).tolist()
+
+    def grey_views(x):
+        settings = [dict(zip(COLUMNS, row, strict=True)) for row in params.tolist()]
+        pairs = [(image, p | {"hue": 0, "grey": 0}) for image, p in zip(x, settings, strict=True)]
+        lit = [torch.cat([appearance(plane, p) for plane in image.split(1)]) for image, p in pairs]
+        turned = [image.rot90(int(p["turns"]), (1, 2)) for image, p in pairs]
+        return TF.normalize(torch.stack([*x, *lit, *turned]), mean, std)
+
+    images = LAYOUTS[layout](rand(4, channels, *size).to(device))
+    assert_matches(
+        lambda x: sic_views(x, params.to(x.device), mean=mean, std=std),
+        grey_views,
+        [images],
+        LAYOUTS[layout](rand(12, channels, *size, seed=1).to(device) - 0.5),
+        atol=2e-5,
+    )
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts_and_turns(device, layout):
     params = rows(
@@ -145,7 +172,7 @@ def test_quarter_turn_of_an_oblong_image_is_refused(device):
         ({"params": rows({}, {})}, "shape"),
         ({"params": rows({}).to("meta")}, "meta"),
         ({"params": rows({"turns": 4})}, "turns"),
-        ({"images": torch.zeros(1, 1, 4, 4)}, "N, 3, H, W"),
+        ({"images": torch.zeros(1, 4, 4)}, "N, C, H, W"),
         ({"mean": [0.5]}, "3 channels"),
         ({"std": [1, 0, 1]}, "positive"),
         ({"dtype": torch.uint8}, "float"),

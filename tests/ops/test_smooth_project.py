@@ -14,8 +14,8 @@ def oracle(candidate, clean, eps, sigma=2.0, smooth="image"):
         axis = torch.tensor([-1.0, 0.0, 1.0], dtype=torch.float64)
         kernel = torch.exp(-(axis[:, None] ** 2 + axis**2) / (2 * sigma**2))
         base = clean if smooth == "delta" else 0
-        weights = (kernel / kernel.sum()).expand(3, 1, 3, 3)
-        candidate = base + F.conv2d(candidate - base, weights, padding=1, groups=3)
+        weights = (kernel / kernel.sum()).expand(clean.shape[1], 1, 3, 3)
+        candidate = base + F.conv2d(candidate - base, weights, padding=1, groups=len(weights))
     return (clean + (candidate - clean).clamp(-eps, eps)).clamp(0, 1)
 
 
@@ -41,6 +41,13 @@ def check(candidate, clean, outer, **options):
 def test_matches_oracle(device, shape, smooth, sigma):
     candidate, clean = (x.to(device) for x in pair(shape))
     check(candidate, clean, pair(shape, 1)[0], sigma=sigma, smooth=smooth)
+
+
+@pytest.mark.parametrize("channels", [1, 2, 4])
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+def test_other_channels(device, channels, layout):
+    candidate, clean = (LAYOUTS[layout](x.to(device)) for x in pair((2, channels, 5, 9)))
+    check(candidate, clean, LAYOUTS[layout](pair(clean.shape, 1)[0]), smooth="delta")
 
 
 @pytest.mark.parametrize("first", LAYOUTS)
@@ -114,7 +121,7 @@ def test_half_precision_is_widened(device):
         ({"clean": torch.zeros(1, 3, 4, 5)}, "shape"),
         ({"clean": torch.zeros(1, 3, 4, 4, device="meta")}, "meta"),
         ({"clean": torch.zeros(1, 3, 4, 4, dtype=torch.uint8)}, "floats"),
-        ({"candidate": torch.zeros(3, 4, 4)}, "N, 3, H, W"),
+        ({"candidate": torch.zeros(3, 4, 4)}, "N, C, H, W"),
         ({"candidate": torch.zeros(1).expand(1, 3, 20_000, 4)}, "at most"),
     ],
 )
