@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+import math
 import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator
+from array import array
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,6 +19,7 @@ T = TypeVar("T")
 
 SCRATCH = ".advfast.{}.partial"
 """The name of a file while it is written. Only a killed process leaves one behind."""
+SAMPLED_FILES, SAMPLED_BYTES = 4096, 256 << 20  # the most that a fingerprint reads
 
 
 class NewerFormat(InputError):
@@ -109,3 +112,27 @@ def digest(value: object) -> str:
         with value.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()[:16]
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def files_fingerprint(paths: Sequence[str | Path]) -> str:
+    """A hash that survives copying: of every file's size, and of the content of a sample.
+
+    The sample is evenly spaced, and is every file up to 4,096 files and 256 MiB.
+    """
+    sizes = array("q", map(_size, paths))
+    digest = hashlib.sha256(sizes)
+    stride = math.ceil(max(len(paths) / SAMPLED_FILES, sum(sizes) / SAMPLED_BYTES))
+    for path in paths[::stride]:
+        try:
+            with open(path, "rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        except OSError:  # the loader names an unreadable image
+            digest.update(b"unreadable")
+    return digest.hexdigest()[:16]
+
+
+def _size(path: str | Path) -> int:
+    try:
+        return os.stat(path).st_size
+    except OSError:
+        return -1

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from advfast.data.loader import Picture, as_tensor
 from advfast.errors import InputError
+from advfast.shapes import Shape, Size
 
 DEFAULT_GB = 32
 _GPU_SHARE = 0.25  # of its free memory: the training has yet to take its own
@@ -27,17 +28,18 @@ _DISK_RESERVE = 2e9  # bytes, for checkpoints
 class ImageCache:
     """Images by index, each valid for one stamp. Indices past the size limit are never kept."""
 
-    def __init__(self, count: int, size: int, device: torch.device) -> None:
-        image_bytes = 3 * size * size
-        count = int(min(count, _limit_bytes() / image_bytes))
+    def __init__(self, count: int, size: Size | Shape, device: torch.device) -> None:
+        shape = Shape.of(size)
+        image_bytes = math.prod(shape)
+        count = int(min(count, limit_bytes() / image_bytes))
         self._stamps = np.zeros(count, np.int64)
         self._filled = np.zeros(count, bool)
         self._store: _OnDevice | _InFile | None = None
         if count * image_bytes < _room_on(device):
-            self._store = _OnDevice(count, size, device)
+            self._store = _OnDevice(count, shape, device)
         elif count:
             try:
-                self._store = _InFile(count, size)
+                self._store = _InFile(count, shape)
             except OSError as error:
                 self._give_up(error)
 
@@ -70,7 +72,7 @@ class ImageCache:
         warnings.warn(f"cannot cache images ({error}): every epoch will decode them", stacklevel=1)
 
 
-def _limit_bytes() -> float:
+def limit_bytes() -> float:
     text = os.environ.get("ADVFAST_CACHE_GB") or str(DEFAULT_GB)
     try:
         limit = float(text)
@@ -81,13 +83,18 @@ def _limit_bytes() -> float:
     return limit * 1e9
 
 
+def disk_has_room(taken: int) -> bool:
+    """A file never takes more than it leaves, so any number of ranks cannot fill the disk."""
+    return shutil.disk_usage(tempfile.gettempdir()).free >= max(taken, _DISK_RESERVE)
+
+
 def _room_on(device: torch.device) -> float:
     return _GPU_SHARE * torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
 
 
 class _OnDevice:
-    def __init__(self, count: int, size: int, device: torch.device) -> None:
-        self._images = torch.empty(count, size, size, 3, dtype=torch.uint8, device=device)
+    def __init__(self, count: int, shape: Shape, device: torch.device) -> None:
+        self._images = torch.empty(count, *shape[1:], shape[0], dtype=torch.uint8, device=device)
 
     def read(self, index: int) -> Tensor:
         return self._images[index]
@@ -100,13 +107,13 @@ class _OnDevice:
 class _InFile:
     """A sparse file, read through a map. Writing through the map would SIGBUS on a full disk."""
 
-    def __init__(self, count: int, size: int) -> None:
+    def __init__(self, count: int, shape: Shape) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        length = count * 3 * size * size
+        length = count * math.prod(shape)
         self._file.truncate(length)
         self.map = mmap.mmap(self._file.fileno(), length, access=mmap.ACCESS_READ)
-        self._images = np.frombuffer(self.map, np.uint8).reshape(count, size, size, 3)
+        self._images = np.frombuffer(self.map, np.uint8).reshape(count, *shape[1:], shape[0])
         self._written = 0
         self._unsynced: set[int] = set()
 
@@ -117,8 +124,7 @@ class _InFile:
         return self._images[index]
 
     def write(self, index: int, image: Picture) -> bool:
-        """Never takes more than it leaves, so any number of ranks cannot fill the disk."""
-        if shutil.disk_usage(tempfile.gettempdir()).free < max(self._written, _DISK_RESERVE):
+        if not disk_has_room(self._written):
             return False
         content = (image.cpu().numpy() if isinstance(image, Tensor) else image).tobytes()
         if os.pwrite(self._file.fileno(), content, index * len(content)) < len(content):

@@ -7,6 +7,7 @@ import torch
 
 from advfast.data.cache import ImageCache
 from advfast.data.loader import Read
+from advfast.shapes import Shape, Size
 
 
 class CachedRead:
@@ -14,9 +15,9 @@ class CachedRead:
 
     def __init__(self, read: Read, count: int) -> None:
         self._read, self._count, self._lock = read, count, threading.Lock()
-        self._caches: dict[int, ImageCache] = {}
+        self._caches: dict[Size | Shape, ImageCache] = {}
 
-    def __call__(self, index: int, size: int) -> np.ndarray:
+    def __call__(self, index: int, size: Size | Shape) -> np.ndarray:
         with self._lock:
             if size not in self._caches:
                 self._caches[size] = ImageCache(self._count, size, torch.device("cpu"))

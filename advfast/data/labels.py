@@ -22,9 +22,11 @@ def same_name(name: str) -> str:
     return unicodedata.normalize("NFC", name.casefold())
 
 
-def labels_from_file(path: Path, root: Path, names: Sequence[str], classes: int) -> list[int]:
-    """The class of each of the images with these names below `root`."""
-    listed = _listed(path, classes)
+def labels_from_file(
+    path: Path, root: Path, names: Sequence[str], classes: int, column: str | None = None
+) -> list[int]:
+    """The class of each of the images with these names below `root`: its label, or in `column`."""
+    listed = _listed(path, classes, column)
     above = _key(root.resolve().name)
     owners: dict[str, str] = {}
     for name in names:
@@ -47,14 +49,16 @@ def _key(name: str) -> str:
     return re.sub(r" +(?=[ ,;|])|(?<=[,;|]) +", "", same_name(name))
 
 
-def _listed(path: Path, classes: int) -> dict[str, int]:
+def _listed(path: Path, classes: int, column: str | None) -> dict[str, int]:
     try:
-        table = read_table(path, COLUMNS)
+        table = read_table(path, COLUMNS | ({"label": (column,)} if column else {}))
     except NoHeader as error:
+        if column:
+            raise
         table = read_label_list(path, classes, error)
     heading = plain_name(table.headings["label"])
     # NIPS 2017 counts from 1, as does a model with a background class before ImageNet's.
-    first = int(heading == "truelabel" and classes != IMAGENET_CLASSES + 1)
+    first = int(heading in ("truelabel", "targetclass") and classes != IMAGENET_CLASSES + 1)
     index = cache(partial(class_index, classes=classes, first=first))
     listed: dict[str, int] = {}
     for number, row in table.rows:

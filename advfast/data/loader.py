@@ -14,9 +14,10 @@ from torch import Tensor
 
 from advfast.data.images import UnreadableImage
 from advfast.errors import InputError
+from advfast.shapes import Shape, Size
 
-Read = Callable[[int, int], np.ndarray]
-"""(index, size) → (size, size, 3) uint8. Threads may call it at once."""
+Read = Callable[[int, Any], np.ndarray]
+"""(index, size) → (H, W, C) uint8, for a `Shape` or an RGB square's side. Safe in threads."""
 Picture = np.ndarray | Tensor
 """One such image: a tensor only on a GPU."""
 
@@ -45,13 +46,15 @@ def shuffled(count: int, batch_size: int, seed: int) -> Iterator[list[int]]:
         yield [waiting.popleft() for _ in range(batch_size)]
 
 
-def load_batches(read: Read, batches: Iterable[Iterable[int]], size: int) -> Iterator[Tensor]:
-    """A channels-last (N, 3, size, size) uint8 tensor of read(index, size) for each batch."""
+def load_batches(
+    read: Read, batches: Iterable[Iterable[int]], size: Size | Shape
+) -> Iterator[Tensor]:
+    """A channels-last (N, C, H, W) uint8 tensor of read(index, size) for each batch."""
     return (pixels for _, pixels in indexed_batches(read, batches, size))
 
 
 def indexed_batches(
-    read: Read, batches: Iterable[Iterable[int]], size: int, *, skip: bool = False
+    read: Read, batches: Iterable[Iterable[int]], size: Size | Shape, *, skip: bool = False
 ) -> Iterator[tuple[list[int], Tensor]]:
     """`load_batches`, with each batch's indices. Always decoded by `read`, never by DALI.
 
@@ -91,7 +94,7 @@ def ahead(started: Iterable[_T]) -> Iterator[_T]:
     yield from pending
 
 
-def attempt(read: Read, size: int, index: int) -> np.ndarray | UnreadableImage:
+def attempt(read: Read, size: Size | Shape, index: int) -> np.ndarray | UnreadableImage:
     try:
         return read(index, size)
     except UnreadableImage as error:

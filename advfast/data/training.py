@@ -23,6 +23,7 @@ from advfast.data.loader import (
     warn_skipped,
 )
 from advfast.errors import InputError
+from advfast.shapes import Shape, Size
 
 DECODERS = ("auto", "pillow", "dali")
 _SAMPLE = 100  # images that decide whether most are unreadable, and tries at a stand-in
@@ -56,7 +57,7 @@ class TrainingImages:
         self,
         read: Read,
         rows: int | Sequence[int] | np.ndarray,
-        size: int,
+        size: Size | Shape,
         device: str | torch.device = "cpu",
         *,
         decoder: str = "auto",
@@ -69,12 +70,15 @@ class TrainingImages:
         self._staging = self._device if self._device.type == "cuda" else torch.device("cpu")
         self.decoder = pick_decoder(self._device, decoder)
         self._dali = None
-        if not isinstance(read, ImageFiles):
+        channels, height, width = Shape.of(size)
+        if not (
+            isinstance(read, ImageFiles) and (read.fit, channels, height) == ("crop", 3, width)
+        ):
             self.decoder = "pillow"
         elif self.decoder == "dali":
             from advfast.data.dali import DaliDecoder
 
-            self._dali = DaliDecoder(read, size, self._staging)
+            self._dali = DaliDecoder(read, width, self._staging)
         self._cache = ImageCache(len(self._rows) if cache else 0, size, self._staging)
         self._unreadable: dict[int, tuple[int, UnreadableImage]] = {}  # with the file's stamp
         self._sampled = False

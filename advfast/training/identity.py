@@ -1,48 +1,21 @@
 """Tell whether a command is the one that started a run: same settings, data and models."""
 
-import hashlib
 import json
 import math
-import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-_READ_FILES, _READ_BYTES = 4096, 256 << 20
+from advfast.shapes import Shape, Size
+
 _PROBE = "probe"
 
 
-def files_fingerprint(paths: Sequence[str | Path]) -> str:
-    """A hash that survives copying: of every file's size, and of the content of a sample.
-
-    The sample is evenly spaced, and is every file up to 4,096 files and 256 MiB.
-    """
-    sizes = np.array([_size(path) for path in paths], np.int64)
-    digest = hashlib.sha256(sizes.data)
-    stride = math.ceil(max(len(paths) / _READ_FILES, sizes.sum() / _READ_BYTES))
-    for path in paths[::stride]:
-        try:
-            with open(path, "rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        except OSError:  # the loader names an unreadable image
-            digest.update(b"unreadable")
-    return digest.hexdigest()[:16]
-
-
 def folder_fingerprint(folder: Any) -> str:
-    """Of the images of an `ImageFolder`."""
-    return files_fingerprint(list(map(folder.read.path, range(len(folder)))))
-
-
-def _size(path: str | Path) -> int:
-    try:
-        return os.stat(path).st_size
-    except OSError:
-        return -1
+    return folder.fingerprint()
 
 
 def probe(outputs: Tensor) -> dict[str, Any]:
@@ -61,10 +34,11 @@ def agree(stored: Mapping[str, Any], found: Mapping[str, Any], tolerance: float)
     return _close(stored[_PROBE]["values"], found[_PROBE]["values"], tolerance)
 
 
-def probe_images(size: int, device: torch.device) -> Tensor:
+def probe_images(size: Size | Shape, device: torch.device) -> Tensor:
     """Two fixed images of coloured blocks."""
-    blocks = torch.from_numpy(np.random.RandomState(0).rand(2, 3, 3, 3)).float()
-    return torch.nn.functional.interpolate(blocks, size).to(device)
+    channels, *sides = Shape.of(size)
+    blocks = torch.from_numpy(np.random.RandomState(0).rand(2, channels, 3, 3)).float()
+    return torch.nn.functional.interpolate(blocks, sides).to(device)
 
 
 def differences(

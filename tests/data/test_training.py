@@ -42,10 +42,10 @@ def decodes(folder, monkeypatch):
     """How often each file was decoded."""
     counts, read = Counter(), images.read_image
 
-    def counted(path, size):
+    def counted(path, *rest):
         if os.path.dirname(path) == str(folder.root):  # not an earlier test's reading ahead
             counts.update([os.path.basename(path)])
-        return read(path, size)
+        return read(path, *rest)
 
     monkeypatch.setattr(images, "read_image", counted)
     return counts

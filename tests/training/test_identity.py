@@ -1,18 +1,18 @@
 import pytest
 import torch
 
-from advfast.training import identity
-from advfast.training.identity import differences, files_fingerprint, probe
+from advfast import storage
+from advfast.training.identity import differences, probe
 
 
 def test_a_large_folder_is_known_by_every_size_and_some_contents(tmp_path, monkeypatch):
-    monkeypatch.setattr(identity, "_READ_FILES", 2)
+    monkeypatch.setattr(storage, "SAMPLED_FILES", 2)
     paths = [tmp_path / str(index) for index in range(6)]
 
     def fingerprint(changes):
         for index, path in enumerate(paths):
             path.write_text(changes.get(index, "same"))
-        return files_fingerprint(paths)
+        return storage.files_fingerprint(paths)
 
     usual = fingerprint({})
     assert all(fingerprint({index: "longer"}) != usual for index in range(6))

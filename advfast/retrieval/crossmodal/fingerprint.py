@@ -4,7 +4,7 @@ import hashlib
 
 from advfast.data.images import ImageFiles
 from advfast.data.pairs import Pairs
-from advfast.training.identity import files_fingerprint
+from advfast.storage import files_fingerprint
 
 _SIDE = 32
 
