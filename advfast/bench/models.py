@@ -59,7 +59,7 @@ def freeze(
             function = compiler(plain.network(loaded.source, dtype, tuned))
         else:
             function = frozen.freeze(loaded.source, dtype=dtype)
-        x = torch.rand(batch, 3, loaded.size, loaded.size, device=where, requires_grad=gradient)
+        x = torch.rand(batch, *loaded.shape, device=where, requires_grad=gradient)
         if gradient:
             return lambda: torch.autograd.grad(function(x)[:, 0].sum(), x)
         return partial(function, x)

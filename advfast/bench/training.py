@@ -22,6 +22,7 @@ from advfast.bench.models import classifier, name_of
 from advfast.models.ensemble import Classifiers, Ensemble, Surrogate, listed, load_surrogate
 from advfast.ops import sample_views, use_backend
 from advfast.settings.transfer import Recipe
+from advfast.shapes import Shape
 from advfast.training import loop
 from advfast.training.hardware import pick_device, pick_dtype
 from advfast.training.stepper import RECORDED, Stepper
@@ -47,15 +48,15 @@ class _Setup:
         members = [classifier(model, self.size) for model in listed(self.models)]
         return load_surrogate(members, self.device, pick_dtype(self.device, _precision(tuned)))
 
-    def images(self, size: int, tuned: bool) -> Tensor:
-        images = torch.rand(self.recipe.batch_size, 3, size, size, device=self.device)
+    def images(self, shape: Shape, tuned: bool) -> Tensor:
+        images = torch.rand(self.recipe.batch_size, *shape, device=self.device)
         return images.contiguous(memory_format=plain.layout_for(tuned))
 
     def training(self, tuned: bool = True) -> tuple[GeneratorMethod, Any]:
         """The method and a batch for it."""
         surrogate, kind = self.surrogate(tuned), METHODS[self.method]
-        generator = Generator(self.recipe, surrogate.size).to(self.device)
-        batch = [self.images(surrogate.size, tuned) for _ in range(1 + kind.needs_examples)]
+        generator = Generator(self.recipe, surrogate.shape).to(self.device)
+        batch = [self.images(surrogate.shape, tuned) for _ in range(1 + kind.needs_examples)]
         if kind.needs_labels:
             batch.append(torch.randint(surrogate.classes, batch[0].shape[:1], device=self.device))
         method = kind(generator, surrogate, _TARGET, self.recipe)
@@ -90,9 +91,9 @@ def _paper_cbla(setup: _Setup, compiler: Compiler, tuned: bool = True) -> Work:
     """Written out, so that the whole loss compiles as one graph."""
     surrogate: Any = setup.surrogate(tuned)
     recipe, dtype = setup.recipe, surrogate.dtype
-    network = Generator(recipe, surrogate.size).to(setup.device).network
+    network = Generator(recipe, surrogate.shape).to(setup.device).network
     assert network
-    clean = setup.images(surrogate.size, tuned)
+    clean = setup.images(surrogate.shape, tuned)
     generate, classify = (plain.network(net, dtype, tuned) for net in (network, surrogate.source))
     optimizer = torch.optim.Adam(network.parameters(), recipe.lr, recipe.betas)
     kernel = plain.gaussian(setup.device)

@@ -1,7 +1,7 @@
 """Classifiers from timm, transformers, local weights or the user, with their preprocessing."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,9 +24,17 @@ from advfast.models.libraries import (
     unwrapped,
 )
 from advfast.models.outputs import Network, Output, find_output
-from advfast.models.preprocessing import UNNORMALISED, Preprocessing, split_options
-from advfast.models.weights import timm_with_weights
+from advfast.models.preprocessing import (
+    Preprocessing,
+    Statistic,
+    split_options,
+    stated_channels,
+    unnormalised,
+)
+from advfast.models.programs import is_program, load_program
+from advfast.models.weights import load_weights, timm_with_weights
 from advfast.ops.seeds import seeded
+from advfast.shapes import Shape, Size, parse_size
 
 # Activations of more images leave the cache, and are fresh pages at every call.
 _CPU_PIECE = 8  # at 224 px and above
@@ -37,15 +45,17 @@ WITH_BACKGROUND = 1001  # ImageNet's classes after a class 0 that no image has
 class Classifier:
     """A module from images to logits, with what it expects.
 
-    Unset fields come from the timm, torchvision or transformers model within it. Other modules are
-    taken to want 224 px images in [0, 1], and to do their own normalisation.
+    `size` is a side or (height, width). Unset, it is that of the tensors that it is given, or else
+    of the timm, torchvision or transformers model within it, or else 224. Such a model also gives
+    `mean` and `std`; other modules take images in [0, 1]. `channels` are found by trying.
     """
 
     module: nn.Module
-    size: int | None = None
-    mean: Sequence[float] | None = None
-    std: Sequence[float] | None = None
+    size: Size | None = None
+    mean: Statistic | None = None
+    std: Statistic | None = None
     name: str | None = None
+    channels: int | None = None
 
 
 ClassifierLike = str | nn.Module | Classifier
@@ -54,7 +64,10 @@ ClassifierLike = str | nn.Module | Classifier
 def load_classifier(spec: str) -> Classifier:
     """A name with a slash, such as `google/vit-base-patch16-224` or `./mine`, is transformers'."""
     name, options = split_options(spec)
-    if "/" not in (head := name.partition("=")[0]) or ":" in head or head.startswith("timm/"):
+    head, _, file = name.partition("=")
+    if is_program(head):
+        return replace(_own_code(head, file.strip()), name=spec.strip(), **options)
+    if "/" not in head or ":" in head or head.startswith("timm/"):
         return load_timm(spec.strip().removeprefix("timm/"))
     try:
         return replace(Classifier(*load_transformers(name), name=spec.strip()), **options)
@@ -62,6 +75,19 @@ def load_classifier(spec: str) -> Classifier:
         raise InputError(f"{name} needs `pip install transformers`: {error}") from error
     except Exception as error:  # the hub and transformers each raise their own kinds
         raise InputError(f"cannot load {name}: {' '.join(str(error).split())[:300]}") from error
+
+
+def _own_code(name: str, weights: str) -> Classifier:
+    found, shape = load_program(name)
+    if not isinstance(found, nn.Module | Classifier):
+        raise InputError(
+            f"{name} must give an nn.Module or a Classifier, not {type(found).__name__}"
+        )
+    model = _as_classifier(found)
+    if weights:
+        model = replace(model, module=copy.deepcopy(model.module))  # the file's own may be shared
+        load_weights(model.module, Path(weights), f"the weights of {name}")
+    return replace(model, size=shape.size, channels=shape.channels) if shape else model
 
 
 def load_timm(spec: str) -> Classifier:
@@ -91,7 +117,7 @@ def _full_name(name: str) -> str:
     return f"{name}.tv_in1k" if timm.list_pretrained(f"{name}.tv_in1k") else name
 
 
-def _sized(name: str, size: int | None) -> dict[str, Any]:
+def _sized(name: str, size: Size | None) -> dict[str, Any]:
     """Some architectures are built for one size."""
     config = timm.get_pretrained_cfg(name) if size and ":" not in name else None
     return {"img_size": size} if config and config.fixed_input_size else {}
@@ -107,14 +133,28 @@ def _as_classifier(source: ClassifierLike) -> Classifier:
     return classifier
 
 
+def _likely_shapes(stated: Classifier, model: nn.Module, like: Shape | None) -> list[Shape]:
+    sizes = [library_size(model) if stated.size is None else parse_size(stated.size)]
+    if like and stated.size is None:
+        sizes.insert(0, like.size)
+    first = next((weight.shape[1] for weight in model.parameters() if weight.dim() == 4), 1)
+    channels = [like.channels if like else 3, 3, first, 1]
+    if given := stated_channels(stated.channels, stated.mean, stated.std):
+        channels = [given]
+    return list(dict.fromkeys(Shape.of(size, count) for size in sizes for count in channels))
+
+
 class FrozenClassifier:
     """A snapshot of a classifier as `freeze` makes it, with its preprocessing.
 
-    An `encoder` gives its (N, features) outputs as they are.
+    An `encoder` gives its (N, features) outputs as they are. `like` is the shape of the images,
+    which a model takes if it states none and was not fetched by name.
     """
 
     scale = 1.0  # on the logits
     _first = 0  # the column of class 0
+    size: Size
+    channels: int
 
     @torch.inference_mode(False)
     def __init__(
@@ -124,41 +164,53 @@ class FrozenClassifier:
         dtype: torch.dtype = torch.float32,
         *,
         encoder: bool = False,
+        like: Shape | None = None,
     ) -> None:
         # Weights that a library fetches come with their preprocessing. For others it is a guess.
-        self.from_hub = isinstance(source, str) and "=" not in source
+        self.from_hub = isinstance(source, str) and "=" not in source and not is_program(source)
         source = _as_classifier(source)
         module = unwrapped(source.module)
         config = getattr(module, "pretrained_cfg", {})
         self.name = source.name or config.get("architecture") or type(module).__name__
-        self.dtype = dtype
+        self.dtype, self.encoder = dtype, encoder
         self.source = model = frozen_copy(module).to(device)
         unwrap_parts(model)
-        size = library_size(model) if source.size is None else source.size
-        self.size: int = Preprocessing(size, *UNNORMALISED).replaced(None, None, None).size
+        failures = []
+        for shape in _likely_shapes(source, model, None if self.from_hub else like):
+            self.size, self.channels = shape.size, shape.channels
+            try:
+                self._examine(source, device)
+                break
+            except InputError as error:
+                failures.append(error)
+        else:
+            raise failures[0]
+        self.network = Frozen(model, dtype)
 
-        example = torch.rand(2, 3, self.size, self.size, generator=torch.Generator()).to(device)
+    def _examine(self, stated: Classifier, device: torch.device) -> None:
+        """Find its preprocessing and its outputs, by running it."""
+        model, nothing = self.source, unnormalised(self.channels)
+        example = torch.rand(2, *self.shape, generator=torch.Generator()).to(device)
         with torch.no_grad(), seeded(0, device), self._naming_failures():
             within = False
-            if source.mean is None and source.std is None:
-                found, within = fit_preprocessing(model, self.size, device)
-            elif source.mean is None or source.std is None:
-                found = Preprocessing(self.size, *library_statistics(model))
+            if stated.mean is None and stated.std is None:
+                found, within = fit_preprocessing(model, self.shape, device)
+            elif stated.mean is None or stated.std is None:
+                found = Preprocessing(self.size, *library_statistics(model, self.channels))
             else:
-                found = Preprocessing(self.size, *UNNORMALISED)
-            self.preprocessing = found = found.replaced(None, source.mean, source.std)
+                found = Preprocessing(self.size, *nothing)
+            self.preprocessing = found = found.replaced(stated.mean, stated.std)
             result = model(example.clone())
-            if not encoder:
+            if not self.encoder:
                 self.output = find_output(self.name, model, example, result)
                 result = self.output.logits(lambda _: result, example)
             elif not isinstance(result, Tensor) or result.dim() != 2:
                 raise InputError(f"{self.name} must return a tensor of (N, features) values")
-        self.encoder, self.classes = encoder, result.shape[1]
+        self.classes = result.shape[1]
         self.spread = float(result.float().nan_to_num(0, 0, 0).std(1, correction=0).mean())
         self.fingerprint, self.parameters_fingerprint = fingerprints(model, result)
-        self.mean, self.std = map(list, UNNORMALISED if within else (found.mean, found.std))
+        self.mean, self.std = map(list, nothing if within else (found.mean, found.std))
         self._statistics = example.new_tensor([self.mean, self.std])[:, :, None, None]
-        self.network = Frozen(model, dtype)
 
     @contextmanager
     def _naming_failures(self) -> Iterator[None]:
@@ -168,9 +220,13 @@ class FrozenClassifier:
             raise
         except Exception as error:  # the model's own code may raise anything
             raise InputError(
-                f"{self.name} fails on {self.size} px RGB images ({error}): state its size with"
-                " Classifier(module, size=...) or NAME@size=..."
+                f"{self.name} fails on {self.shape} images ({error}): state its size with"
+                " Classifier(module, size=..., channels=...) or NAME@size=...@channels=..."
             ) from error
+
+    @property
+    def shape(self) -> Shape:
+        return Shape.of(self.size, self.channels)
 
     @property
     def gives_logits(self) -> bool:
@@ -210,14 +266,17 @@ class FrozenClassifier:
     def logits(self, normalised: Tensor, network: Network | None = None) -> Tensor:
         """For a batch that is already at the model's size and normalisation."""
         network = self.network if network is None else network
-        most = max(_CPU_PIECE * 224**2 // self.size**2, _CPU_PIECE)
+        most = max(_CPU_PIECE * 224**2 // normalised.shape[2:].numel(), _CPU_PIECE)
         if not normalised.is_cpu or len(normalised) <= most:
             return self.through(network, normalised)
         return torch.cat([self.through(network, piece) for piece in normalised.split(most)])
 
     def _prepared(self, images: Tensor) -> Tensor:
-        if images.shape[2:] != (self.size, self.size):
-            images = F.interpolate(images, (self.size, self.size), mode="bilinear", antialias=True)
+        channels, *sides = self.shape
+        if images.shape[1] not in (1, channels):  # grey fills every channel
+            raise InputError(f"{self.name} takes {channels} channel(s), not {images.shape[1]}")
+        if list(images.shape[2:]) != sides:
+            images = F.interpolate(images, sides, mode="bilinear", antialias=True)
         return self.normalise(images)
 
     def __call__(self, images: Tensor) -> Tensor:

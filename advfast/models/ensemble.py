@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from advfast.errors import InputError
 from advfast.models.classifier import ClassifierLike, FrozenClassifier
 from advfast.models.preprocessing import split_names
+from advfast.shapes import Shape
 
 _UNEQUAL = 20  # times the spread of another's logits, at which a member would drown it
 
@@ -39,8 +40,15 @@ class Ensemble:
         self.parameters_fingerprint = ",".join(m.parameters_fingerprint for m in members)
         if any(member.classes != first.classes for member in members):
             raise InputError(f"the models in {self.name} differ in their number of classes")
-        self.size, self.classes, self.dtype = first.size, first.classes, first.dtype
+        if any(member.channels != first.channels for member in members):
+            raise InputError(f"the models in {self.name} differ in their number of channels")
+        self.size, self.channels = first.size, first.channels
+        self.classes, self.dtype = first.classes, first.dtype
         self.mean, self.std, self.preprocessing = first.mean, first.std, first.preprocessing
+
+    @property
+    def shape(self) -> Shape:
+        return Shape.of(self.size, self.channels)
 
     def scaled(self, factor: float) -> "Ensemble":
         return Ensemble([member.scaled(factor) for member in self.members])
@@ -60,11 +68,14 @@ def members_of(surrogate: Surrogate) -> list[FrozenClassifier]:
 
 
 def load_surrogate(
-    models: Classifiers | Surrogate, device: torch.device, dtype: torch.dtype
+    models: Classifiers | Surrogate,
+    device: torch.device,
+    dtype: torch.dtype,
+    like: Shape | None = None,
 ) -> Surrogate:
     if isinstance(models, Surrogate):
         return models
-    members = [FrozenClassifier(model, device, dtype) for model in listed(models)]
+    members = [FrozenClassifier(model, device, dtype, like=like) for model in listed(models)]
     if not members:
         raise InputError("give at least one surrogate")
     return members[0] if len(members) == 1 else Ensemble(members)

@@ -1,4 +1,4 @@
-"""Image-to-image networks. Each maps (N, inputs, H, W) to unbounded (N, 3, H, W) values."""
+"""Image-to-image networks. Each maps (N, inputs, H, W) to unbounded (N, outputs, H, W) ones."""
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +23,7 @@ def _double_conv(inputs: int, outputs: int) -> nn.Sequential:
 class UNet(nn.Module):
     """Four levels below the first (Ronneberger et al. 2015): 7.8 M parameters at width 32."""
 
-    def __init__(self, width: int = 32, inputs: int = 3) -> None:
+    def __init__(self, width: int = 32, inputs: int = 3, outputs: int = 3) -> None:
         super().__init__()
         widths = [width << level for level in range(4)]
         self.down = nn.ModuleList(
@@ -31,7 +31,7 @@ class UNet(nn.Module):
         )
         self.up = nn.ModuleList(nn.ConvTranspose2d(2 * w, w, 2, stride=2) for w in widths[::-1])
         self.merge = nn.ModuleList(_double_conv(2 * w, w) for w in widths[::-1])
-        self.head = nn.Conv2d(width, 3, 1)
+        self.head = nn.Conv2d(width, outputs, 1)
 
     def forward(self, x: Tensor) -> Tensor:
         skips: list[Tensor] = []
@@ -51,7 +51,7 @@ class UNet(nn.Module):
 class ShallowNet(nn.Module):
     """Two levels, and a view about 20 px wide, so that windows teach it what whole images do."""
 
-    def __init__(self, width: int = 16, inputs: int = 3) -> None:
+    def __init__(self, width: int = 16, inputs: int = 3, outputs: int = 3) -> None:
         super().__init__()
         self.fine = nn.Sequential(*_conv(inputs, width))
         self.coarse = nn.Sequential(
@@ -61,7 +61,7 @@ class ShallowNet(nn.Module):
             nn.ConvTranspose2d(2 * width, width, 2, stride=2),
         )
         self.merge = nn.Sequential(*_conv(2 * width, width))
-        self.head = nn.Conv2d(width, 3, 1)
+        self.head = nn.Conv2d(width, outputs, 1)
 
     def forward(self, x: Tensor) -> Tensor:
         fine = self.fine(x)
@@ -92,7 +92,9 @@ class ResNetGenerator(nn.Sequential):
 
     crops = True  # to the input's size
 
-    def __init__(self, width: int = 64, inputs: int = 3, dropout: float = 0.5) -> None:
+    def __init__(
+        self, width: int = 64, inputs: int = 3, dropout: float = 0.5, outputs: int = 3
+    ) -> None:
         super().__init__()
         first = nn.Conv2d(inputs, width, 7, bias=False)
         self.block1 = nn.Sequential(nn.ReflectionPad2d(3), first, *_norm_relu(width))
@@ -104,7 +106,7 @@ class ResNetGenerator(nn.Sequential):
         for name, w in (("upsampl1", 2 * width), ("upsampl2", width)):
             up = nn.ConvTranspose2d(2 * w, w, 3, stride=2, padding=1, output_padding=1, bias=False)
             self.add_module(name, nn.Sequential(up, *_norm_relu(w)))
-        self.blockf = nn.Sequential(nn.ReflectionPad2d(3), nn.Conv2d(width, 3, 7))
+        self.blockf = nn.Sequential(nn.ReflectionPad2d(3), nn.Conv2d(width, outputs, 7))
 
     @property
     def head(self) -> nn.Module:

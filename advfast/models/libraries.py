@@ -16,8 +16,10 @@ from advfast.models.preprocessing import (
     UNNORMALISED,
     Preprocessing,
     Statistics,
+    unnormalised,
 )
 from advfast.ops.uploads import per_channel
+from advfast.shapes import Shape, Size, parse_size
 
 _LIBRARIES = ("timm", "torchvision", "transformers")
 # Its blocks lie in the same modules as its whole models.
@@ -81,7 +83,7 @@ class _Wanted:
 def _wanted(model: Any) -> _Wanted:
     if _library(model) == "timm":
         config = model.pretrained_cfg
-        size = config.get("input_size", [DEFAULT_SIZE])[-1]
+        size: Any = parse_size(config.get("input_size", [DEFAULT_SIZE])[-2:])
         mean, std = config.get("mean", UNNORMALISED[0]), config.get("std", UNNORMALISED[1])
         return _Wanted(Preprocessing(size, tuple(mean), tuple(std)))
     if _library(model) == "torchvision":
@@ -112,7 +114,7 @@ def _of_torchvision(model: nn.Module) -> Preprocessing:
 
 def _images_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     given = (*args, *kwargs.values())
-    return next((x for x in given if isinstance(x, Tensor) and x.shape[1:2] == (3,)), None)
+    return next((x for x in given if isinstance(x, Tensor) and x.dim() == 4), None)
 
 
 @torch.no_grad()
@@ -149,28 +151,29 @@ def _normalise_input(wanted: _Wanted, _: nn.Module, args: Any, kwargs: Any) -> A
     return args, {key: x if value is images else value for key, value in kwargs.items()}
 
 
-def library_size(model: nn.Module) -> int:
+def library_size(model: nn.Module) -> Size:
     part = next(_library_models(model), None)
     return DEFAULT_SIZE if part is None else _wanted(part).preprocessing.size
 
 
-def library_statistics(model: nn.Module) -> Statistics:
+def library_statistics(model: nn.Module, channels: int) -> Statistics:
     """For a user who states only one of mean and std."""
     own = _wanted(model).preprocessing if _library(model) else None
-    return (own.mean, own.std) if own else UNNORMALISED
+    return (own.mean, own.std) if own and len(own.mean) == channels else unnormalised(channels)
 
 
 def fit_preprocessing(
-    model: nn.Module, size: int, device: torch.device
+    model: nn.Module, shape: Shape, device: torch.device
 ) -> tuple[Preprocessing, bool]:
     """What `model`, a copy, needs; and whether it has been changed to do that within.
 
     A library's model needs nothing if the code around it has normalised its images. Where that
     code works on images in [0, 1], as a defence does, the normalisation has to come after it.
     """
-    nothing, parts = Preprocessing(size, *UNNORMALISED), list(_library_models(model))
+    nothing = Preprocessing(shape.size, *unnormalised(shape.channels))
+    parts = list(_library_models(model))
     greys = torch.tensor(_GREYS, device=device)
-    images = greys[:, None, None, None].repeat(1, 3, size, size)
+    images = greys[:, None, None, None].repeat(1, *shape)
     images[:, 0, ::4, ::5] += 0.01  # which a defence would not pass unchanged
     if parts == [model] and _is_unchanged(model):
         seen = {model: (model, images)}
@@ -179,12 +182,15 @@ def fit_preprocessing(
     raw = {}
     for part, (entry, x) in seen.items():
         levels = x.flatten(2).float().median(2).values
-        if (torch.stack(levels.aminmax(dim=0), 1) - greys).abs().max() < _DRIFT:
-            raw[entry] = _wanted(part)
+        if (torch.stack(levels.aminmax(dim=0), 1) - greys).abs().max() >= _DRIFT:
+            continue
+        # A model that was rebuilt for other channels keeps statistics that no longer apply.
+        if len((own := _wanted(part)).preprocessing.mean) == x.shape[1]:
+            raw[entry] = own
     if not raw:
         return nothing, False
     first = next(iter(raw.values()))
-    found = Preprocessing(size, first.preprocessing.mean, first.preprocessing.std)
+    found = Preprocessing(shape.size, first.preprocessing.mean, first.preprocessing.std)
     if unknown := next((wanted.unknown for wanted in raw.values() if wanted.unknown), None):
         raise InputError(f"{unknown}: state its preprocessing with Classifier(module, mean=, std=)")
     untouched = all(torch.equal(x, images) for _, x in seen.values())

@@ -75,13 +75,18 @@ def load_weights(module: nn.Module, file: Path, what: str) -> None:
 
 
 def timm_with_weights(name: str, file: Path) -> nn.Module:
-    """timm's architecture `name` with the weights in `file`, and as many classes as they have."""
+    """timm's architecture `name` with the weights in `file`, and their classes and channels."""
     stored, model = read_weights(file), timm.create_model(name)
     state = _fitted(model, stored)
     heads = model.pretrained_cfg.get("classifier")  # type: ignore[union-attr,operator]
     head = state.get(f"{heads if isinstance(heads, str | None) else heads[0]}.weight")
+    changes = {}
     if head is not None and len(head) != model.num_classes:
-        model = timm.create_model(name, num_classes=len(head))
+        changes["num_classes"] = len(head)
+    first = f"{model.pretrained_cfg.get('first_conv')}.weight"  # type: ignore[union-attr,operator]
+    if first in state and state[first].shape[1] != model.get_parameter(first).shape[1]:
+        changes["in_chans"] = state[first].shape[1]
+    model = timm.create_model(name, **changes) if changes else model  # type: ignore[arg-type]
     _load(model, state, f"{file} does not hold a {name}")
     return model
 

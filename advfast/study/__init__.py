@@ -9,6 +9,7 @@ from advfast.study.retrieval import run_retrieval
 from advfast.study.transfer import run_transfer
 from advfast.training import ranks
 from advfast.training.hardware import pick_device
+from advfast.user_code import only_code
 
 __all__ = ["run_study"]
 
@@ -27,6 +28,7 @@ def run_study(
     """
     ranks.check_single("a study")
     study, where = read_config(config), pick_device(device)
-    if isinstance(study, RetrievalStudy):
-        return run_retrieval(study, Path(root), Path(out), where, progress)
-    return run_transfer(study, Path(root), Path(out), where, progress)
+    with only_code():
+        if isinstance(study, RetrievalStudy):
+            return run_retrieval(study, Path(root), Path(out), where, progress)
+        return run_transfer(study, Path(root), Path(out), where, progress)

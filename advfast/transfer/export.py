@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from advfast.engine.frozen import frozen_copy
 from advfast.errors import InputError
 from advfast.ops import use_backend
-from advfast.ops.checks import MAX_SIDE
 from advfast.ops.quantise import budget_levels, rounded
 from advfast.settings.base import keywords
 from advfast.settings.transfer import ExportSettings
+from advfast.shapes import MAX_SIDE, Shape
 from advfast.storage import write_whole
 from advfast.transfer.attacks.trained import Attack
 
@@ -46,7 +46,7 @@ def export(run: str | Path | Attack, out: str | Path, **options: Any) -> Path:
         raise InputError(f"{out} exists already: choose another name")
     attack = run if isinstance(run, Attack) else Attack(run, "cpu")
     attack = attack if settings.target is None else attack.aimed(settings.target)
-    sides = settings.size or (attack.size, attack.size)
+    sides = settings.size or Shape.of(attack.size)[1:]
     if max(sides) > MAX_SIDE:
         raise InputError(f"size must be at most {MAX_SIDE} pixels a side, not {sides}")
 

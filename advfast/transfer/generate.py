@@ -1,5 +1,6 @@
 """Write a run's adversarial images as PNG files."""
 
+import math
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from advfast.errors import InputError
 from advfast.ops.quantise import budget_levels
 from advfast.settings.base import keywords
 from advfast.settings.transfer import GenerateSettings
+from advfast.shapes import Size, sides
 from advfast.storage import digest
 from advfast.training import ranks
 from advfast.training.progress import progress_bar
@@ -26,9 +28,9 @@ from advfast.transfer.defences import NO_DEFENCE
 from advfast.transfer.targets import only_target
 
 
-def default_batch_size(device: torch.device, size: int) -> int:
+def default_batch_size(device: torch.device, size: Size) -> int:
     """Small on a CPU, where a batch is fastest while its activations fit the cache."""
-    return min(max(4 * 224**2 // size**2, 4), 256) if device.type == "cpu" else 64
+    return min(max(4 * 224**2 // math.prod(sides(size)), 4), 256) if device.type == "cpu" else 64
 
 
 @keywords(GenerateSettings)

@@ -96,7 +96,7 @@ class GeneratorMethod(Method):
     def shown(self, clean: Tensor, progress: Progress) -> Tensor:
         """What the generator is trained on: the recipe's windows, at its contrast."""
         if self.surrogate is not self.whole:
-            clean = random_windows(clean, self.surrogate.size)
+            clean = random_windows(clean, self.surrogate.shape.height)
         return faded(clean, self.recipe.fade, progress)
 
     def slots(self, clean: Tensor) -> int | Tensor:
@@ -111,8 +111,11 @@ class GeneratorMethod(Method):
             return self.generator(clean, self.recipe.eps, slots=slots, corrected=self.corrected)
 
     def view_params(self, images: Tensor) -> Tensor:
-        strength, crop = self.recipe.strength, self.recipe.crop
-        return sample_views(len(images), strength=strength, crop=crop, device=images.device)
+        count, _, height, width = images.shape
+        strength, crop, square = self.recipe.strength, self.recipe.crop, height == width
+        return sample_views(
+            count, square=square, strength=strength, crop=crop, device=images.device
+        )
 
     def views(self, images: Tensor) -> Tensor:
         """Plain, augmented and rotated, one after the other."""

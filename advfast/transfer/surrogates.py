@@ -11,6 +11,7 @@ from advfast.models.ensemble import Surrogate, members_of
 from advfast.models.outputs import check_finite
 from advfast.models.preprocessing import Preprocessing
 from advfast.ops.seeds import seeded
+from advfast.shapes import Size
 from advfast.training.identity import agree, probe, probe_images
 
 Record = dict[str, Any]
@@ -26,7 +27,7 @@ def describe(model: Surrogate) -> Record:
     return {"name": model.name, "fingerprint": model.fingerprint} | normalisation
 
 
-def preprocessing_of(record: Record, size: int) -> Preprocessing | None:
+def preprocessing_of(record: Record, size: Size) -> Preprocessing | None:
     if "mean" not in record:
         return None
     return Preprocessing(size, tuple(record["mean"]), tuple(record["std"]))
@@ -38,7 +39,7 @@ def probed(model: Surrogate, device: torch.device) -> Record:
         return probe(model(probe_images(model.size, device)).to(model.dtype))
 
 
-def is_surrogate(model: Surrogate, record: Record, size: int, device: torch.device) -> bool:
+def is_surrogate(model: Surrogate, record: Record, size: Size, device: torch.device) -> bool:
     """Whether `model` is the recorded surrogate, or a member of it."""
     stored = set(record["fingerprint"].split(","))
     if stored >= set(model.fingerprint.split(",")):

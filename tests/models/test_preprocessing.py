@@ -98,9 +98,9 @@ def test_a_name_states_its_preprocessing(tmp_path):
     ("source", "message"),
     [
         ("resnet18@size=big", "cannot read size"),
-        (Classifier(nn.Identity(), (8, 9)), "size must"),
+        (Classifier(nn.Identity(), (8, 9, 10)), "size must"),
         (Classifier(nn.Identity(), 8, std=0), "std must"),
-        (Classifier(nn.Identity(), 8, mean=(1, 2)), "3 channels"),
+        (Classifier(nn.Identity(), 8, mean=(1, 2), channels=3), "3 channels"),
         (torch.relu, "nn.Module"),
         (Classifier({}), "not a dict"),
     ],

@@ -13,6 +13,7 @@ from advfast.errors import InputError
 from advfast.ops.checks import check_images, in_unit_range
 from advfast.ops.quantise import host_bytes, quantise
 from advfast.settings.transfer import DEFAULT_EPS
+from advfast.shapes import Size
 
 
 class Adversary(ABC):
@@ -22,7 +23,7 @@ class Adversary(ABC):
     method: str
     recipe: str
     target: int | None  # None is untargeted
-    size: int
+    size: Size
     classes: int
     surrogate: dict[str, Any]  # its name, fingerprint and normalisation
     seed: int

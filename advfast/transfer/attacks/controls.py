@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from advfast.ops.uploads import upload
+from advfast.shapes import Size
 from advfast.transfer.attacks.adversary import Adversary, draws_for
 from advfast.transfer.targets import target_index
 
@@ -21,7 +22,7 @@ class Control(Adversary):
         self,
         method: str,
         target: int | str | None,
-        size: int,
+        size: Size,
         classes: int,
         surrogate: dict[str, Any],
         seed: int,

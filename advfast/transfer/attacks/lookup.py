@@ -17,6 +17,7 @@ from advfast.transfer.attacks.adversary import Adversary
 from advfast.transfer.attacks.trained import Attack
 from advfast.transfer.surrogates import NO_SURROGATE, describe, is_surrogate, preprocessing_of
 from advfast.transfer.targets import TargetsLike, target_indices
+from advfast.user_code import only_code
 
 UNTRAINED = (*iterative.METHODS, *controls.METHODS)
 
@@ -124,7 +125,8 @@ def _surrogate(
     if isinstance(first, iterative.Iterative):
         return first.model
     try:
-        model = load_surrogate(first.surrogate["name"], device, dtype)
+        with only_code():
+            model = load_surrogate(first.surrogate["name"], device, dtype)
     except InputError as error:
         raise InputError(f"give a surrogate: that of {first.name} does not load: {error}") from None
     if not is_surrogate(model, first.surrogate, first.size, device):

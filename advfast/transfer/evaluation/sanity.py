@@ -13,6 +13,7 @@ from advfast.models.preprocessing import DEFAULT_SIZE, IMAGENET, UNNORMALISED, P
 from advfast.models.windows import on_windows
 from advfast.ops.precision import autocast
 from advfast.ops.uploads import per_channel
+from advfast.shapes import Size
 
 # Accuracies, as shares of the way from chance to 1.
 _NEAR_CHANCE, _USEFUL = 0.03, 0.25
@@ -30,7 +31,7 @@ _USUAL = (
 _ON_PURPOSE = "To score it as it is, give check_accuracy=False or --no-check-accuracy"
 
 # From a size and some places among the scored images to those images in [0, 1].
-Load = Callable[[int, Sequence[int]], Tensor]
+Load = Callable[[Size, Sequence[int]], Tensor]
 
 
 def _clearly_better(gained: int, lost: int, count: int) -> bool:

@@ -28,6 +28,7 @@ from advfast.ops.precision import ieee_fp32
 from advfast.ops.quantise import budget_levels
 from advfast.ops.seeds import seed_all, seeded
 from advfast.settings.transfer import ScoringSettings
+from advfast.shapes import Size
 from advfast.storage import digest
 from advfast.training import ranks
 from advfast.training.hardware import pick_dtype
@@ -92,7 +93,7 @@ class Scorer:
         self.content = digest([folder_fingerprint(folder), self.truth])
         self.quality = Quality(device) if settings.quality else None
         self._read = CachedRead(folder.read, len(folder))
-        self._clean: dict[int, _Pass] = {}
+        self._clean: dict[Size, _Pass] = {}
         self._trained_on: dict[str, set[int]] = {}
 
     def check(self, name: str, classes: int, target: int | None) -> None:
@@ -147,7 +148,7 @@ class Scorer:
                 )  # fmt: skip
         return results
 
-    def clean_pass(self, size: int) -> _Pass:
+    def clean_pass(self, size: Size) -> _Pass:
         """The victims' predictions on the clean images, once those have been found sound."""
         if size not in self._clean:
             found = self._run("clean images", size, None, self.defences)
@@ -158,8 +159,8 @@ class Scorer:
         return self._clean[size]
 
     @ieee_fp32()
-    def _check_fit(self, found: _Pass, size: int, labels: list[int]) -> None:
-        def load(side: int, places: Sequence[int]) -> Tensor:
+    def _check_fit(self, found: _Pass, size: Size, labels: list[int]) -> None:
+        def load(side: Size, places: Sequence[int]) -> Tensor:
             read = self._read if side == size else self.folder.read
             (pixels,) = load_batches(read, [[found.rows[place] for place in places]], side)
             return pixels.to(self.device) / 255
@@ -190,7 +191,7 @@ class Scorer:
 
         return make
 
-    def _saved(self, root: Path, size: int, levels: int) -> Source:
+    def _saved(self, root: Path, size: Size, levels: int) -> Source:
         names = self.folder.png_names()
 
         def read(batch: Sequence[int], clean: Tensor) -> Tensor:
@@ -201,7 +202,7 @@ class Scorer:
 
         return read
 
-    def _run(self, title: str, size: int, source: Source | None, defences: list[Defence]) -> _Pass:
+    def _run(self, title: str, size: Size, source: Source | None, defences: list[Defence]) -> _Pass:
         """Each rank takes a stretch of whole batches, so the number of ranks changes no result."""
         weights = [model.fingerprint for model in self.models]
         task = [title, size, len(self.folder), self.batch_size, weights, len(defences)]
@@ -223,7 +224,7 @@ class Scorer:
 
     @torch.no_grad()
     def _score_part(
-        self, title: str, size: int, source: Source | None, defences: list[Defence]
+        self, title: str, size: Size, source: Source | None, defences: list[Defence]
     ) -> dict[str, Any]:
         """This rank's images, as plain lists with an item for each."""
         own: dict[str, Any] = {"rows": [], "predictions": [], "measures": [], "first": []}

@@ -8,15 +8,16 @@ from torch import Tensor, nn
 
 from advfast.engine.fused import fused
 from advfast.models.generators import ResNetGenerator, ShallowNet, UNet
+from advfast.models.preprocessing import IMAGENET
 from advfast.ops import smooth_project
 from advfast.ops.uploads import per_channel
 from advfast.settings.transfer import Recipe
+from advfast.shapes import Shape, Size
 from advfast.transfer.generator.tiles import Tiles, detail
 
 # A perturbation is drawn larger than the budget and then projected, since tanh never reaches its
 # bounds, and smoothing shrinks it further.
 _OVERSHOOT = {"delta": 2.0, "tile": 1.2}
-_IMAGENET_MEAN_STD = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 _KEY_SIDE = 16
 
 Network = Callable[[Tensor], Tensor]
@@ -38,23 +39,24 @@ class Generator(nn.Module):
     """
 
     def __init__(
-        self, recipe: Recipe, size: int, targets: int = 1, *, published: bool = False
+        self, recipe: Recipe, size: Size | Shape, targets: int = 1, *, published: bool = False
     ) -> None:
         super().__init__()
-        self.predicts, self.sigma, self.size = recipe.predicts, recipe.sigma, size
+        self.predicts, self.sigma, self.shape = recipe.predicts, recipe.sigma, Shape.of(size)
+        channels, *sides = self.shape
         corrects, keyed = self.predicts in _OVERSHOOT, targets > 1
-        inputs = 9 if self.predicts == "tile" else 6 if corrects or keyed else 3
-        self.network, self.patterns = _network(recipe, inputs), nn.ParameterList()
+        inputs = channels * (3 if self.predicts == "tile" else 2 if corrects or keyed else 1)
+        self.network, self.patterns = _network(recipe, inputs, channels), nn.ParameterList()
         self.published = published
         if published and isinstance(self.network, ResNetGenerator):
             self.network.crops = False
         if self.predicts == "delta":
-            sides = [max(size >> level, 1) for level in range(3)]
-            self.patterns.extend(torch.zeros(targets, 3, side, side) for side in sides)
+            scales = [[max(side >> level, 1) for side in sides] for level in range(3)]
+            self.patterns.extend(torch.zeros(targets, channels, *scale) for scale in scales)
         elif self.predicts == "tile":
-            self.patterns = Tiles(targets, min(recipe.tile or size, size))
+            self.patterns = Tiles(targets, min(recipe.tile or max(sides), max(sides)), channels)
         elif keyed:
-            self.patterns = Tiles(targets, _KEY_SIDE)
+            self.patterns = Tiles(targets, _KEY_SIDE, channels)
             nn.init.normal_(self.patterns[0])
         if corrects and self.network is not None:
             for parameter in self.network.head.parameters():
@@ -82,7 +84,8 @@ class Generator(nn.Module):
             assert self.network is not None
             image = self.network.image(self._run(frozen, clean, *key))
             return smooth_project(image, clean, eps, sigma=self.sigma)
-        mean, std = (per_channel(values, clean) for values in _IMAGENET_MEAN_STD)
+        statistics = IMAGENET if self.shape.channels == 3 else ((0.5,), (0.25,))
+        mean, std = (per_channel(values, clean) for values in statistics)
         delta = self._run(frozen, (clean - mean) / std, *key).float().tanh()
         peak = delta.detach().abs().amax((2, 3), keepdim=True).clamp(min=1e-12)
         return smooth_project(clean + eps / peak * delta, clean, eps, sigma=None)
@@ -115,7 +118,7 @@ class Generator(nn.Module):
     ) -> Tensor:
         assert isinstance(self.patterns, Tiles)
         # A window may lie anywhere on the tiles.
-        window = self.training and clean.shape[2] < self.size
+        window = self.training and clean.shape[2] < self.shape.height
         pattern = self.patterns.over(clean, slots, shifted=window)
         steps = _OVERSHOOT["tile"] * pattern
         if corrected:
@@ -133,9 +136,11 @@ class Generator(nn.Module):
         return scores[:, :, -x.shape[2] :, : x.shape[3]] if self.published else scores
 
 
-def _network(recipe: Recipe, inputs: int) -> UNet | ResNetGenerator | ShallowNet | None:
+def _network(
+    recipe: Recipe, inputs: int, outputs: int
+) -> UNet | ResNetGenerator | ShallowNet | None:
     if recipe.generator == "resnet":
-        return ResNetGenerator(recipe.width, inputs, recipe.dropout)
+        return ResNetGenerator(recipe.width, inputs, recipe.dropout, outputs)
     if recipe.generator == "shallow":
-        return ShallowNet(recipe.width, inputs)
-    return UNet(recipe.width, inputs) if recipe.generator == "unet" else None
+        return ShallowNet(recipe.width, inputs, outputs)
+    return UNet(recipe.width, inputs, outputs) if recipe.generator == "unet" else None

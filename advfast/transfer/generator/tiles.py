@@ -1,5 +1,7 @@
 """A small learned pattern that repeats over the image, and the windows on which it is learned."""
 
+from collections.abc import Iterable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -11,8 +13,8 @@ _PHOTO_BLUR = 15  # pixels: what is coarser than this would only use up the budg
 class Tiles(nn.ParameterList):
     """One tile for each target, as the sum of a full-size and a half-size layer."""
 
-    def __init__(self, targets: int, side: int) -> None:
-        super().__init__(torch.zeros(targets, 3, n, n) for n in (side, -(-side // 2)))
+    def __init__(self, targets: int, side: int, channels: int = 3) -> None:
+        super().__init__(torch.zeros(targets, channels, n, n) for n in (side, -(-side // 2)))
 
     def over(self, images: Tensor, slots: int | Tensor, *, shifted: bool = False) -> Tensor:
         """The tiles of `slots` repeated to the images' size, in (-1, 1), from random offsets if
@@ -27,7 +29,7 @@ class Tiles(nn.ParameterList):
         doubled = F.interpolate(wrapped, scale_factor=2, mode="bilinear")
         scores = fine + doubled[:, :, 2 : 2 + side, 2 : 2 + side]
         # Steps in brightness are made longer than steps in colour, which find textures, not shapes.
-        tiles = (0.5 * scores + 0.5 / 3**0.5 * scores.sum(1, keepdim=True)).tanh()
+        tiles = (0.5 * scores + 0.5 / fine.shape[1] ** 0.5 * scores.sum(1, keepdim=True)).tanh()
         if isinstance(slots, Tensor):
             tiles = tiles.index_select(0, slots)
         if shifted:
@@ -37,7 +39,7 @@ class Tiles(nn.ParameterList):
 
     @torch.no_grad()
     def start_from(self, slot: int, photo: Tensor) -> None:
-        """Let a tile start as the fine detail of a (3, H, W) photo."""
+        """Let a tile start as the fine detail of a (C, H, W) photo."""
         height, width = (int(side * (1 - _PHOTO_SHARE) / 2) for side in photo.shape[1:])
         middle = photo[None, :, height : photo.shape[1] - height, width : photo.shape[2] - width]
         small = F.interpolate(middle, self[0].shape[2:], mode="bilinear", antialias=True)
@@ -51,12 +53,13 @@ def detail(images: Tensor, width: int) -> Tensor:
 
 
 def random_windows(images: Tensor, side: int) -> Tensor:
-    """A square of `side` pixels from each of some square images."""
-    corners = torch.randint(images.shape[2] - side + 1, (2, len(images)), device=images.device)
+    """A square of `side` pixels from each of the images."""
+    count, device = (len(images),), images.device
+    corners = [torch.randint(whole - side + 1, count, device=device) for whole in images.shape[2:]]
     return _cut(images, corners, side, side)
 
 
-def _cut(images: Tensor, corners: Tensor, height: int, width: int) -> Tensor:
+def _cut(images: Tensor, corners: Iterable[Tensor], height: int, width: int) -> Tensor:
     """A part of each image from its (row, column) of `corners`, wrapping around the edges."""
     rows, columns = (
         (start[:, None] + torch.arange(length, device=images.device)) % whole
@@ -64,5 +67,6 @@ def _cut(images: Tensor, corners: Tensor, height: int, width: int) -> Tensor:
     )
     places = (rows[:, :, None] * images.shape[3] + columns[:, None, :]).flatten(1)
     # Unlike indexing, gather has a gradient that repeats exactly on several CPU threads.
-    pixels = images.permute(0, 2, 3, 1).flatten(1, 2).gather(1, places[..., None].expand(-1, -1, 3))
+    places = places[..., None].expand(-1, -1, images.shape[1])
+    pixels = images.permute(0, 2, 3, 1).flatten(1, 2).gather(1, places)
     return pixels.unflatten(1, (height, width)).permute(0, 3, 1, 2)
