@@ -15,6 +15,7 @@ from advfast.settings.base import keywords
 from advfast.settings.transfer import ExportSettings
 from advfast.shapes import MAX_SIDE, Shape
 from advfast.storage import write_whole
+from advfast.torch_internals import runtime_assert
 from advfast.transfer.attacks.trained import Attack
 
 
