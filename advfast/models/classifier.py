@@ -118,7 +118,7 @@ def _full_name(name: str) -> str:
 
 
 def _sized(name: str, size: Size | None) -> dict[str, Any]:
-    """Some architectures are built for one size."""
+    """timm's keywords for the stated size, where the architecture is built for one."""
     config = timm.get_pretrained_cfg(name) if size and ":" not in name else None
     return {"img_size": size} if config and config.fixed_input_size else {}
 

@@ -17,7 +17,7 @@ Classifiers = ClassifierLike | Sequence[ClassifierLike]
 
 
 def listed(models: Classifiers) -> list[ClassifierLike]:
-    """Names may be separated by commas."""
+    """The classifiers as a list. Names in one text are split at commas."""
     if isinstance(models, str):
         return [*split_names(models)]
     several = isinstance(models, Iterable) and not isinstance(models, nn.Module | dict)

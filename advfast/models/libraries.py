@@ -33,7 +33,7 @@ _DRIFT = 0.15
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    """Without the wrappers that only decide how it runs."""
+    """The model within DataParallel, torch.compile and like wrappers."""
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrapped(module.module)
     compiled = dict(module.named_children()).get("_orig_mod")
@@ -49,7 +49,7 @@ def unwrap_parts(module: nn.Module) -> None:
 
 
 def _library(module: nn.Module) -> str | None:
-    """Whose whole model it is."""
+    """The library that defines this whole model, if any."""
     if getattr(module, "pretrained_cfg", None):
         return "timm"
     for kind in type(module).__mro__:
@@ -69,7 +69,7 @@ def _library_models(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _is_unchanged(model: nn.Module) -> bool:
-    """A user's subclass may normalise for itself."""
+    """Whether it is the library's own class: a user's subclass may normalise for itself."""
     return type(model).__module__.partition(".")[0] in _LIBRARIES
 
 
@@ -98,7 +98,7 @@ def _wanted(model: Any) -> _Wanted:
 
 
 def _of_torchvision(model: nn.Module) -> Preprocessing:
-    """A model does not know its weights, but its number of parameters tells its variant."""
+    """torchvision's preprocessing for the variant that has this many parameters."""
     from torchvision import models
 
     count = sum(parameter.numel() for parameter in model.parameters())
@@ -157,7 +157,7 @@ def library_size(model: nn.Module) -> Size:
 
 
 def library_statistics(model: nn.Module, channels: int) -> Statistics:
-    """For a user who states only one of mean and std."""
+    """The library's mean and std, to complete those that a user states."""
     own = _wanted(model).preprocessing if _library(model) else None
     return (own.mean, own.std) if own and len(own.mean) == channels else unnormalised(channels)
 
@@ -165,7 +165,7 @@ def library_statistics(model: nn.Module, channels: int) -> Statistics:
 def fit_preprocessing(
     model: nn.Module, shape: Shape, device: torch.device
 ) -> tuple[Preprocessing, bool]:
-    """What `model`, a copy, needs; and whether it has been changed to do that within.
+    """The preprocessing that `model` needs, and whether this copy now applies it internally.
 
     A library's model needs nothing if the code around it has normalised its images. Where that
     code works on images in [0, 1], as a defence does, the normalisation has to come after it.

@@ -142,7 +142,7 @@ def _choose(name: str, model: nn.Module, result: Any, count: int) -> tuple[Place
 
 
 def check_finite(name: str, logits: Tensor) -> None:
-    """-inf may mask a class, so long as one is left."""
+    """Refuse NaN and infinite logits. -inf may mask a class, so long as one is left."""
     largest = logits.detach().amax(1)
     if largest.isnan().any():
         raise FloatingPointError(f"{name} gave NaN logits")

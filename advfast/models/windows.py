@@ -24,7 +24,7 @@ def on_windows(surrogate: Surrogate, size: Size) -> Surrogate:
 
 
 def takes_windows(surrogate: Surrogate, side: int, device: torch.device) -> bool:
-    """Not where a model has a fixed size, or resizes its input and so sees another scale."""
+    """Whether it can classify a window: not if it has a fixed size, or resizes its input."""
     if side >= min(sides(surrogate.size)):
         return False
     pairs = zip(members_of(surrogate), members_of(on_windows(surrogate, side)), strict=True)

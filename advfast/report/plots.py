@@ -68,7 +68,7 @@ def _name(summary: Summary) -> str:
 
 
 def _points(series: list[Summary], xs: list[float]) -> list[tuple[float, float]]:
-    """Only those over the same victims and targets as the first, so that a line compares alike."""
+    """A line's points: those with the same victims and targets as the first."""
     first = series[0]
     means = [
         summary.mean(first.black_box, main_rate(first.setting)[0])

@@ -139,7 +139,7 @@ class Device(Host):
             )
 
     def _current(self) -> contextlib.AbstractContextManager[Any]:
-        """Kernels launch on the current device, which need not be the tensors'."""
+        """Make the tensors' device the current one, which is where kernels launch."""
         cuda = self.device.type == "cuda"
         return torch.cuda.device(self.device) if cuda else contextlib.nullcontext()
 

@@ -61,7 +61,7 @@ class State:
         self._masks = {name: x for name, x in self._buffers().items() if not x.isfinite().all()}
 
     def capture(self) -> dict[str, Tensor]:
-        """Every rank must call this."""
+        """The state as tensors to save. Every rank must call this."""
         tensors = {
             f"module.{name}": x
             for name, x in self.modules.state_dict().items()
@@ -83,7 +83,7 @@ class State:
         return tensors
 
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
-        """A rank that the checkpoint does not know keeps its random state."""
+        """Load saved tensors. A rank that the checkpoint does not know keeps its random state."""
         tensors = {**tensors, **_below(f"rank.{ranks.rank()}.", tensors)}
         self.modules.load_state_dict(self._masks | _below("module.", tensors))
         for number, optimizer in enumerate(self.optimizers):

@@ -16,7 +16,7 @@ _AHEAD = 4  # steps in the queue: enough to keep a GPU busy, and few enough to t
 
 class Graphs(Protocol):
     def run(self, work: Callable[[], _T]) -> _T:
-        """Every step goes through this, recorded or not."""
+        """Run a step on the stream that graphs are recorded on."""
 
     def record(self, work: Callable[[], _T]) -> tuple[_T, Callable[[], None]]:
         """Do `work` once. Returns its tensors, and a function that does it again into them.

@@ -51,7 +51,7 @@ def loss_scaler(device: torch.device, dtype: torch.dtype) -> GradScaler | None:
 
 
 def reset_peak_memory(device: torch.device) -> None:
-    """So that an earlier training in this process does not count."""
+    """Reset the peak, so that an earlier training in this process does not count."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)

@@ -226,7 +226,7 @@ def fit(
 
 
 def _check_gradients(method: Method, steps: int) -> None:
-    """Adam's second moments are 0 only while every gradient so far has been."""
+    """Stop if every gradient so far was zero, which Adam's second moments show."""
     states = [state for state in method.optimizers[0].state.values() if "exp_avg_sq" in state]
     made = states and states[0]["step"] > 0  # fp16 skips its first steps
     if made and not any(state["exp_avg_sq"].any() for state in states):

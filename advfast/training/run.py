@@ -35,7 +35,7 @@ def check_unused(folder: Path, *, may_be_finished: bool = False) -> None:
 
 
 def check_empty(folder: Path, own: Collection[str] = ()) -> None:
-    """`own` are names that an interrupted command has left."""
+    """Refuse a folder with any file but `own`, which an interrupted command has left."""
     if folder.exists() and set(os.listdir(folder)) - {_LOCK, PARTIAL, *own}:
         raise InputError(f"{folder} is not empty: choose another folder")
 
@@ -146,7 +146,7 @@ def new_run(
 
 
 def settings_so_far(folder: Path) -> dict[str, Any]:
-    """Those of the run that `folder` holds, if it has saved any work."""
+    """The settings of the run in `folder`, or {} if it has saved no work."""
     return read_settings(folder) if _holds_work(folder) else {}
 
 

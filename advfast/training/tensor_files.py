@@ -21,7 +21,7 @@ def _checksum(tensors: Mapping[str, Tensor]) -> str:
 
 
 def plain_copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """As safetensors wants them: contiguous, and with no memory shared, as tied weights do."""
+    """Contiguous copies that share no memory, as safetensors requires of tied weights."""
     layout = torch.contiguous_format
     return {
         name: x.detach().to("cpu", memory_format=layout, copy=True) for name, x in tensors.items()
@@ -38,7 +38,7 @@ def serialise(tensors: Mapping[str, Tensor]) -> bytes:
 
 
 def read_tensors(path: Path, *, needs_checksum: bool = False) -> dict[str, Tensor]:
-    """The first release wrote weights without a checksum."""
+    """Read a file, and verify its checksum if it has one: advfast 0.1 wrote none."""
     try:
         with safe_open(path, "pt") as file:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118

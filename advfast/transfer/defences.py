@@ -28,7 +28,7 @@ _CACHED = 1 << 17  # values
 
 
 def _in_pieces(transform: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
-    """On a CPU, temporaries of a whole batch would cost more than the work."""
+    """Apply a transform to a few images at a time, so that temporaries stay in the cache."""
     count = max(1, _CACHED // images.shape[1:].numel())
     if not images.is_cpu or len(images) <= count:
         return transform(images)
@@ -134,7 +134,7 @@ def load_defence(spec: str, device: torch.device) -> Defence:
 
 
 def load_defences(specs: str | Sequence[str], device: torch.device) -> list[Defence]:
-    """No defence comes first, always."""
+    """The named defences, after the undefended case."""
     parts = specs.split(",") if isinstance(specs, str) else specs
     defences = [NO_DEFENCE, *(load_defence(part, device) for part in parts if part.strip())]
     return list({defence.name: defence for defence in defences}.values())

@@ -15,7 +15,7 @@ TargetsLike = TargetLike | Iterable[int | str]
 
 
 def target_index(target: TargetLike, classes: int) -> int | None:
-    """None or "none" is untargeted."""
+    """The class index of a number, wnid or name. None or "none" is untargeted."""
     text = str(getattr(target, "tolist", lambda: target)()).strip()
     if text.lower() == "none":
         return None
@@ -58,7 +58,7 @@ def listing(targets: Iterable[int | None]) -> str:
 
 
 def only_target(name: str, targets: Sequence[int | None]) -> int | None:
-    """For work that has room for one."""
+    """Return the only target; raise if the run has several."""
     if len(targets) > 1:
         raise InputError(f"{name} has several targets here: choose one of {listing(targets)}")
     return targets[0]

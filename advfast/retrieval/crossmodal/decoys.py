@@ -19,7 +19,7 @@ class Decoys(nn.Module):
         self.chosen = nn.Buffer(torch.arange(min(count, classes)))
 
     def choose(self, codes: Tensor, labels: Tensor) -> None:
-        """Greedily, so that the training rows lie as far from their decoys as they can."""
+        """Choose the decoys greedily, to lie as far as they can from the training rows."""
         centres = F.normalize(row_shares(labels.T) @ codes)
         self.affinity.copy_(centres @ centres.T)
         costs = self._costs(labels)

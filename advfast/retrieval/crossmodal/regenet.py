@@ -74,7 +74,7 @@ class Generators(nn.Module):
 
 
 def _autocast_images(x: Tensor, dtype: torch.dtype) -> torch.autocast:
-    """MLPs cost little, and ranking words needs fp32."""
+    """Autocast for images only: MLPs cost little, and ranking words needs fp32."""
     return autocast(x.device, dtype if x.dim() == 4 else torch.float32)
 
 

@@ -14,7 +14,7 @@ METHODS = ("clean", "noise")
 
 
 class Control(Adversary):
-    """It never runs `surrogate`, but leaves it out of the black-box mean as the other rows do."""
+    """Clean or noisy images. `surrogate` never runs; it only stays out of the black-box mean."""
 
     recipe = ""
 

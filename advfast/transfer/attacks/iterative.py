@@ -90,7 +90,7 @@ class Iterative(Adversary):
         return adversarial
 
     def _check_momentum(self, momentum: Tensor, clean: Tensor, classes: int | Tensor) -> None:
-        """Where it is 0 or NaN, an image has not moved, and the model would look robust."""
+        """Stop if an image's momentum is 0 or NaN: it never moved, so the model looks robust."""
         sizes = momentum.abs().amax((1, 2, 3))
         if ((sizes > 0) & sizes.isfinite()).all():
             return

@@ -314,7 +314,7 @@ class Scorer:
 
 
 def _distinct(names: list[str]) -> list[str]:
-    """Two modules of one class would otherwise share a column."""
+    """Number repeated names, so that two modules of one class get a column each."""
     repeats = [names[:index].count(name) for index, name in enumerate(names)]
     return [f"{name} ({n + 1})" if n else name for name, n in zip(names, repeats, strict=True)]
 

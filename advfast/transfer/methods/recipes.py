@@ -62,7 +62,7 @@ class Choice:
 
     @property
     def title(self) -> str:
-        """For tables."""
+        """The name with the settings that differ, as tables show it."""
         shown = [
             f"eps={255 * self.changes[key]:.3g}/255"
             if key == "eps"
@@ -97,5 +97,5 @@ def choose_recipe(method: str, options: Mapping[str, Any]) -> Choice:
 
 
 def stored_recipe(settings: Mapping[str, Any]) -> Recipe:
-    """From a run's settings.json."""
+    """The recipe in a run's settings.json, validated."""
     return Recipe(**RecipeChanges.of(settings["recipe"]).given())
