@@ -9,7 +9,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
-from advfast.ops import cosine_loss, sample_views, sic_views, smooth_project
+from advfast.ops import cosine_loss, projected_step, sample_views, sic_views, smooth_project
 from tests.retrieval import oracle
 
 
@@ -44,6 +44,12 @@ def test_ops(run, count, side):
         for file, expected in ((name, value.detach()), (f"{name}_grad", gradient)):
             tolerance = 2e-5 * float(expected.abs().max())
             assert_allclose(output(file, "f4"), expected.flatten(), 0, tolerance, err_msg=file)
+
+    start, slope = clean.double(), grad[:count].reshape(images.shape).double()
+    for norm in ("linf", "l2"):
+        options = {"previous": start, "momentum": 0.25, "norm": norm}
+        expected = projected_step(x.detach(), slope, start, 0.25, 0.125, **options)
+        assert_allclose(output(norm, "f4"), expected.flatten(), 0, 1e-5, err_msg=norm)
 
 
 def words(bits):

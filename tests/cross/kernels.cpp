@@ -27,7 +27,7 @@ void write(const char* name, const std::vector<T>& values) {
 void ops() {
   const auto sizes = read<int64_t>("sizes");
   const int64_t count = sizes[0], side = sizes[1], plane = side * side;
-  const Shape shape{count, side, side};
+  const Shape shape{count, 3, side, side};
   const auto batch = [&](std::vector<float>& x) {
     return Batch{x.data(), false, 3 * plane, plane, side, 1};
   };
@@ -46,7 +46,8 @@ void ops() {
   write("projected_grad", out);
 
   const auto params = read<ViewParams>("params");
-  const Affine affine{{1, 2, 3}, {0, -1, 1}};
+  const float scale[] = {1, 2, 3}, shift[] = {0, -1, 1};
+  const Affine affine{scale, shift};
   sic_views<kPortable>(shape, batch(images), params.data(), affine, channels_last(views),
                        means.data(), kThreads);
   write("views", views);
@@ -59,6 +60,14 @@ void ops() {
                          Reduction::none, losses.data(), out.data(), kThreads);
   write("losses", losses);
   write("losses_grad", out);
+
+  const std::vector<float> step(count, 0.125f), momentum(count, 0.25f);
+  const Ascent ascent{images.data(), clean.data(),    grad.data(), clean.data(),
+                      step.data(),   momentum.data(), out.data()};
+  for (const bool l2 : {false, true}) {
+    projected_step<kPortable>(ascent, count, 3 * plane, 0.25f, l2, kThreads);
+    write(l2 ? "l2" : "linf", out);
+  }
 }
 
 void search() {
