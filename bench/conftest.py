@@ -53,6 +53,7 @@ def measure(benchmark, device):
 @pytest.fixture
 def contend(measure):
     """contend(case, name), for the cases that `advfast bench` runs too."""
+    torch.compiler.reset()  # Dynamo compiles one function at most eight times
     return lambda case, name, **more: measure(case.title, name, case.contenders[name](), **more)
 
 

@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
+from advfast.bench.plain import Form
 from advfast.errors import InputError
+from advfast.training.hardware import pick_dtype
 
 Device = str | torch.device | None
 Work = Callable[[], Any]
@@ -41,8 +43,9 @@ def compiled(
     """A contender for each mode of `torch.compile` that the device has."""
 
     def contender(mode: str | None) -> Work:
-        torch.compiler.reset()
-        work = make(partial(torch.compile, dynamic=False, mode=mode))
+        # Freezing folds batch norms and packs the weights, wherever no gradient is taken.
+        options = None if mode else {"freezing": True}
+        work = make(partial(torch.compile, dynamic=False, mode=mode, options=options))
 
         def replayed() -> Any:
             torch.compiler.cudagraph_mark_step_begin()
@@ -52,3 +55,16 @@ def compiled(
 
     modes = [None, "reduce-overhead"] if device.type == "cuda" else [None]
     return {f"{mode or 'compile'}{suffix}": partial(contender, mode) for mode in modes}
+
+
+def network_baselines(device: torch.device, make: Callable[..., Work]) -> Contenders:
+    """The plain ways to run a frozen network, as they are and compiled: `make(compiler, form)`."""
+    narrow = pick_dtype(device)
+    forms = {"autocast": Form(narrow, channels_last=True)}
+    if narrow is torch.bfloat16:
+        forms["bf16"] = Form(narrow, channels_last=True, cast=True)
+    found: Contenders = {"eager": partial(make, uncompiled, Form())}
+    found |= {name: partial(make, uncompiled, form) for name, form in forms.items()}
+    for form in forms.values():
+        found |= compiled(device, partial(make, form=form), " bf16" * form.cast)
+    return found

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,6 +36,8 @@ def mean_average_precision(
         "advfast": partial(make, retrieval.mean_average_precision),
         "eager": partial(make, plain.sorted_map),
     }
+    if where.type == "cpu":
+        contenders["numpy"] = partial(make, plain.numpy_map)
     return Case(f"MAP, {queries:,} × {database:,} codes of {bits} bits", where, contenders)
 
 
@@ -57,5 +61,19 @@ def search(
         wanted, stored = _codes(where, bits, queries, database)
         return partial(plain.top_k, wanted, stored, k)
 
+    def by_faiss(use_heap: bool) -> Work:
+        import faiss
+
+        wanted, stored = map(retrieval.pack_codes, _codes(where, bits, queries, database))
+        index: Any = faiss.IndexBinaryFlat(8 * stored.shape[1])
+        index.use_heap = use_heap
+        index.add(stored.numpy())
+        faiss.omp_set_num_threads(torch.get_num_threads())
+        return partial(index.search, wanted.numpy(), min(k, database))
+
+    contenders: Contenders = {"advfast": indexed, "eager": eager}
+    if where.type == "cpu" and find_spec("faiss"):
+        contenders["faiss"] = partial(by_faiss, use_heap=True)
+        contenders["faiss counting"] = partial(by_faiss, use_heap=False)
     title = f"top {k:,}, {queries:,} × {database:,} codes of {bits} bits"
-    return Case(title, where, {"advfast": indexed, "eager": eager})
+    return Case(title, where, contenders)

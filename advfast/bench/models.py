@@ -15,9 +15,9 @@ from advfast.bench.case import (
     Device,
     Work,
     check_counts,
-    compiled,
-    uncompiled,
+    network_baselines,
 )
+from advfast.bench.plain import Form
 from advfast.engine import frozen
 from advfast.models.classifier import Classifier, ClassifierLike, FrozenClassifier, load_classifier
 from advfast.training.hardware import pick_device, pick_dtype
@@ -50,26 +50,23 @@ def freeze(
 ) -> Case:
     check_counts(batch=batch, size=size)
     where = pick_device(device)
-    narrow = pick_dtype(where)
 
-    def make(dtype: torch.dtype, compiler: Compiler | None = None, tuned: bool = False) -> Work:
+    def make(compiler: Compiler | None, form: Form) -> Work:
         """Without a compiler, it is advfast's."""
         loaded = FrozenClassifier(classifier(model, size), where)
         if compiler:
-            function = compiler(plain.network(loaded.source, dtype, tuned))
+            function = compiler(plain.network(loaded.source, form))
         else:
-            function = frozen.freeze(loaded.source, dtype=dtype)
+            function = frozen.freeze(loaded.source, dtype=form.dtype)
         x = torch.rand(batch, *loaded.shape, device=where, requires_grad=gradient)
         if gradient:
             return lambda: torch.autograd.grad(function(x)[:, 0].sum(), x)
-        return partial(function, x)
+        return torch.no_grad()(partial(function, x))
 
     contenders: Contenders = {
-        "advfast": partial(make, narrow),
-        "advfast fp32": partial(make, torch.float32),
-        "eager": partial(make, torch.float32, uncompiled),
-        "autocast": partial(make, narrow, uncompiled, tuned=True),
-        **compiled(where, partial(make, narrow, tuned=True)),
+        "advfast": partial(make, None, Form(pick_dtype(where))),
+        "advfast fp32": partial(make, None, Form()),
+        **network_baselines(where, make),
     }
     passes = "with the gradient" if gradient else "forward"
     return Case(f"freeze {name_of(model, size)}, batch {batch}, {passes}", where, contenders)

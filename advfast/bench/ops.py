@@ -26,7 +26,8 @@ _EPS = 16 / 255
 
 def _with_gradient(function: Callable[..., Tensor], x: Tensor, *rest: Any) -> Work:
     x.requires_grad_()
-    outer = torch.randn_like(function(x, *rest))
+    y = function(x, *rest)
+    outer = torch.empty_like(y).copy_(torch.randn(y.shape))  # the same values in any layout
     return lambda: torch.autograd.grad(function(x, *rest), x, outer)
 
 
@@ -52,18 +53,24 @@ def smooth_project(
     where, (shape, name, values) = pick_device(device), _shape(batch, size)
 
     def make(function: Callable[..., Tensor], *rest: Tensor) -> Work:
-        layout = plain.layout_for(channels_last)
+        layout = plain.Form(channels_last=channels_last).layout
         clean = torch.rand(shape, device=where).contiguous(memory_format=layout)
         return _with_gradient(function, torch.rand_like(clean), clean, _EPS, *rest)
 
     def baseline(compiler: Compiler) -> Work:
         return make(compiler(plain.smooth_project), plain.gaussian(where))
 
+    def as_channels(compiler: Compiler) -> Work:
+        """Only the projection is compiled: the compiler would reorder the convolution's memory."""
+        project, kernel = compiler(plain.project), plain.gaussian(where)
+        return make(lambda x, *rest: project(plain.smooth_as_channels(x, kernel), *rest))
+
     contenders: Contenders = {
         "advfast": partial(make, ops.smooth_project),
         "eager": partial(baseline, uncompiled),
         **compiled(where, baseline),
         **compiled(where, lambda compiler: make(compiler(plain.smooth_project_slices)), " slices"),
+        **compiled(where, as_channels, " channels"),
     }
     # Three images forward and two backward, and a byte a value that passes between them.
     title = f"smooth_project {name}{', channels-last' * channels_last}"

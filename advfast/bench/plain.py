@@ -2,7 +2,10 @@
 
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -21,9 +24,20 @@ def gaussian(device: torch.device) -> Tensor:
     return taps.outer(taps).repeat(3, 1, 1, 1)
 
 
+def project(x: Tensor, clean: Tensor, eps: float) -> Tensor:
+    """Compiled, this is faster than `clamp` with tensors for bounds."""
+    return torch.minimum(torch.maximum(x, clean - eps), clean + eps).clamp(0, 1)
+
+
+def smooth_as_channels(images: Tensor, kernel: Tensor) -> Tensor:
+    """The batch as one image of many channels, which fill a CPU's registers where three do not."""
+    stacked, count = images.reshape(1, -1, *images.shape[2:]), len(images)
+    smoothed = F.conv2d(stacked, kernel.repeat(count, 1, 1, 1), padding=1, groups=3 * count)
+    return smoothed.view(images.shape)
+
+
 def smooth_project(candidate: Tensor, clean: Tensor, eps: float, kernel: Tensor) -> Tensor:
-    smoothed = F.conv2d(candidate, kernel, padding=1, groups=3)
-    return smoothed.clamp(clean - eps, clean + eps).clamp(0, 1)
+    return project(F.conv2d(candidate, kernel, padding=1, groups=3), clean, eps)
 
 
 def smooth_project_slices(candidate: Tensor, clean: Tensor, eps: float) -> Tensor:
@@ -42,20 +56,41 @@ def sic_views(images: Tensor, params: Tensor, dtype: torch.dtype, crop: bool = F
     return reference(images, params, _SCALE, _SHIFT, dtype, crop)
 
 
-def layout_for(tuned: bool) -> torch.memory_format:
-    return torch.channels_last if tuned else torch.contiguous_format
+class Form(NamedTuple):
+    """How a network runs."""
+
+    dtype: torch.dtype = torch.float32
+    channels_last: bool = False
+    cast: bool = False  # its weights are of `dtype`, and there is no autocast
+
+    @property
+    def layout(self) -> torch.memory_format:
+        return torch.channels_last if self.channels_last else torch.contiguous_format
 
 
-def network(model: nn.Module, dtype: torch.dtype, tuned: bool) -> Callable[[Tensor], Tensor]:
-    """`model` under autocast, and channels-last if `tuned`."""
-    layout = layout_for(tuned)
-    model.to(memory_format=layout)
+def network(model: nn.Module, form: Form) -> Callable[[Tensor], Tensor]:
+    dtype, layout, cast = form.dtype, form.layout, form.cast
+    model.to(dtype if cast else torch.float32, memory_format=layout)  # type: ignore[call-overload]
 
     def call(x: Tensor) -> Tensor:
+        if cast:
+            return model(x.to(dtype, memory_format=layout))
         with autocast(x.device, dtype):
             return model(x.contiguous(memory_format=layout))
 
     return call
+
+
+def mim(model: Callable[[Tensor], Tensor], clean: Tensor, eps: float, steps: int) -> Tensor:
+    """Towards class 0, on the log-odds."""
+    low, high = (clean - eps).clamp_(min=0), (clean + eps).clamp_(max=1)
+    x, momentum = clean.clone(), torch.zeros_like(clean)
+    for _ in range(steps):
+        logits = model(seen := x.detach().requires_grad_()).float()
+        (grad,) = torch.autograd.grad((logits[:, 1:].logsumexp(1) - logits[:, 0]).sum(), seen)
+        momentum.addcdiv_(grad, grad.abs().mean((1, 2, 3), keepdim=True))
+        x.sub_(momentum.sign(), alpha=max(2 / 255, eps / steps)).clamp_(low, high)
+    return x
 
 
 def _distances(queries: Tensor, database: Tensor) -> Tensor:
@@ -78,6 +113,29 @@ def sorted_map(queries: Tensor, database: Tensor, query_labels: Tensor, labels: 
         hits = relevant.cumsum(1)
         sums.append(((hits / ranks).mul_(relevant).sum(1) / hits[:, -1].clamp(min=1)).sum())
     return torch.stack(sums).sum().item() / len(queries)
+
+
+def _words(bits: Tensor) -> np.ndarray:
+    """(words, rows) of 32 bits each."""
+    packed = np.packbits(bits.numpy() > 0, axis=1)
+    return np.pad(packed, ((0, 0), (0, -packed.shape[1] % 4))).view(np.uint32).T.copy()
+
+
+def numpy_map(queries: Tensor, database: Tensor, query_labels: Tensor, labels: Tensor) -> float:
+    """Packed bits and NumPy's radix sort, a query at a time on each thread."""
+    codes, classes = _words(database), _words(labels)
+    narrow = np.uint8 if queries.shape[1] < 256 else np.uint16
+    counts = np.arange(1, len(database) + 1, dtype=np.float64)
+
+    def precision(code: np.ndarray, wanted: np.ndarray) -> float:
+        distances = np.bitwise_count(codes ^ code[:, None]).sum(0, narrow)
+        relevant = np.bitwise_or.reduce(classes & wanted[:, None]) != 0
+        places = np.flatnonzero(relevant.take(distances.argsort(kind="stable")))
+        return (counts[: len(places)] / (places + 1)).sum() / max(len(places), 1)
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        found = pool.map(precision, _words(queries).T, _words(query_labels).T)
+        return float(sum(found)) / len(queries)
 
 
 def top_k(queries: Tensor, database: Tensor, k: int) -> tuple[Tensor, Tensor]:

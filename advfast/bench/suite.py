@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from advfast.bench import hamming, models, ops, training
+from advfast.bench import attacks, hamming, models, ops, regenet, training
 from advfast.bench.case import Case, Device
 from advfast.errors import InputError
 from advfast.transfer.methods.registry import METHODS
@@ -15,14 +15,17 @@ _CASES: dict[str, Sequence[Callable[..., Case]]] = {
     "ops": _OPS,
     **{op.__name__: [op] for op in _OPS},
     "freeze": [models.freeze],
+    "mim": [attacks.mim],
+    "generate": [attacks.generate],
+    "regenet": [regenet.regenet_queries, regenet.regenet_step],
     "map": [hamming.mean_average_precision],
     "search": [hamming.search],
     **{method: [partial(training.step, method=method)] for method in METHODS},
 }
 
 
-def cases(names: Sequence[str], device: Device = None, **settings: Any) -> list[Case]:
-    """Each case takes those of `settings` that it has. `surrogate` is also `freeze`'s model."""
+def cases(names: Sequence[str], device: Device = None, **settings: Any) -> list[partial[Case]]:
+    """What makes each case, with those of `settings` that it has. `surrogate` is also `model`."""
     if unknown := set(names) - _CASES.keys():
         raise InputError(f"there is no case {min(unknown)!r}: choose from {', '.join(_CASES)}")
     found, unused = [], set(settings)
@@ -32,7 +35,7 @@ def cases(names: Sequence[str], device: Device = None, **settings: Any) -> list[
             for keyword in inspect.signature(make).parameters
         }
         taken = settings.keys() & keywords.keys()
-        found.append(make(device, **{keywords[name]: settings[name] for name in taken}))
+        found.append(partial(make, device, **{keywords[name]: settings[name] for name in taken}))
         unused -= taken
     if unused:
         raise InputError(f"{', '.join(names)} has no setting {min(unused)!r}")

@@ -1,5 +1,6 @@
 """One whole training step of any transfer method."""
 
+import copy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,16 +16,17 @@ from advfast.bench.case import (
     Device,
     Work,
     check_counts,
-    compiled,
-    uncompiled,
+    network_baselines,
 )
 from advfast.bench.models import classifier, name_of
+from advfast.bench.plain import Form
 from advfast.models.ensemble import Classifiers, Ensemble, Surrogate, listed, load_surrogate
 from advfast.ops import sample_views, use_backend
 from advfast.settings.transfer import Recipe
 from advfast.shapes import Shape
 from advfast.training import loop
 from advfast.training.hardware import pick_device, pick_dtype
+from advfast.training.method import Method
 from advfast.training.stepper import RECORDED, Stepper
 from advfast.transfer.generator.model import Generator
 from advfast.transfer.method import GeneratorMethod
@@ -44,58 +46,63 @@ class _Setup:
     models: Classifiers
     size: int | None
 
-    def surrogate(self, tuned: bool) -> Surrogate:
+    def surrogate(self, form: Form) -> Surrogate:
         members = [classifier(model, self.size) for model in listed(self.models)]
-        return load_surrogate(members, self.device, pick_dtype(self.device, _precision(tuned)))
+        return load_surrogate(members, self.device, form.dtype)
 
-    def images(self, shape: Shape, tuned: bool) -> Tensor:
+    def images(self, shape: Shape, form: Form) -> Tensor:
         images = torch.rand(self.recipe.batch_size, *shape, device=self.device)
-        return images.contiguous(memory_format=plain.layout_for(tuned))
+        return images.contiguous(memory_format=form.layout)
 
-    def training(self, tuned: bool = True) -> tuple[GeneratorMethod, Any]:
+    def training(self, form: Form) -> tuple[GeneratorMethod, Any]:
         """The method and a batch for it."""
-        surrogate, kind = self.surrogate(tuned), METHODS[self.method]
+        surrogate, kind = self.surrogate(form), METHODS[self.method]
         generator = Generator(self.recipe, surrogate.shape).to(self.device)
-        batch = [self.images(surrogate.shape, tuned) for _ in range(1 + kind.needs_examples)]
+        batch = [self.images(surrogate.shape, form) for _ in range(1 + kind.needs_examples)]
         if kind.needs_labels:
             batch.append(torch.randint(surrogate.classes, batch[0].shape[:1], device=self.device))
         method = kind(generator, surrogate, _TARGET, self.recipe)
         return method, tuple(batch) if kind.needs_examples else batch[0]
 
 
-def _precision(tuned: bool) -> str:
-    return "auto" if tuned else "fp32"
+def fastest_step(method: Method, batch: Any) -> Work:
+    advance = loop.stepper(method)
+    for _ in range(RECORDED + 1 if advance.device.type == "cuda" else 0):
+        advance(batch, _DONE)
+    return partial(advance, batch, _DONE)
 
 
-def _advfast(setup: _Setup) -> Work:
-    method, batch = setup.training()
-    work = partial(loop.stepper(method), batch, _DONE)
-    for _ in range(RECORDED + 1 if setup.device.type == "cuda" else 0):
-        work()
-    return work
-
-
-def _unfused(setup: _Setup, compiler: Compiler, tuned: bool = True) -> Work:
-    """The method's own losses on plain layers and reference ops. Each network is compiled alone."""
-    method, batch = setup.training(tuned)
-    surrogate: Any = method.surrogate
-    for member in surrogate.members if isinstance(surrogate, Ensemble) else [surrogate]:
-        vars(member)["logits"] = compiler(plain.network(member.source, member.dtype, tuned))
-    method.trained.to(memory_format=plain.layout_for(tuned))
-    for network in (method.generator, *getattr(method, "copies", ())):
-        vars(network)["forward"] = compiler(network.forward)
+def reference_step(method: Method, batch: Any) -> Work:
     return use_backend("reference")(partial(Stepper(method, loop.updater(method)), batch, _DONE))
 
 
-def _paper_cbla(setup: _Setup, compiler: Compiler, tuned: bool = True) -> Work:
+def unfreeze(model: Any, compiler: Compiler, form: Form) -> None:
+    """Have a `FrozenClassifier` run on plain layers."""
+    vars(model)["logits"] = compiler(plain.network(copy.deepcopy(model.source), form))
+
+
+def _unfused(setup: _Setup, compiler: Compiler, form: Form) -> Work:
+    """The method's own losses on plain layers and reference ops. Each network is compiled alone."""
+    method, batch = setup.training(form)
+    surrogate: Any = method.surrogate
+    for member in surrogate.members if isinstance(surrogate, Ensemble) else [surrogate]:
+        unfreeze(member, compiler, form)
+    method.trained.to(memory_format=form.layout)
+    for network in (method.generator, *getattr(method, "copies", ())):
+        vars(network)["forward"] = compiler(network.forward)
+    return reference_step(method, batch)
+
+
+def _paper_cbla(setup: _Setup, compiler: Compiler, form: Form) -> Work:
     """Written out, so that the whole loss compiles as one graph."""
-    surrogate: Any = setup.surrogate(tuned)
+    surrogate: Any = setup.surrogate(form)
     recipe, dtype = setup.recipe, surrogate.dtype
     network = Generator(recipe, surrogate.shape).to(setup.device).network
     assert network
-    clean = setup.images(surrogate.shape, tuned)
-    generate, classify = (plain.network(net, dtype, tuned) for net in (network, surrogate.source))
-    optimizer = torch.optim.Adam(network.parameters(), recipe.lr, recipe.betas)
+    clean = setup.images(surrogate.shape, form)
+    generate = plain.network(network, form._replace(cast=False))  # bf16 would lose its updates
+    classify = plain.network(surrogate.source, form)
+    optimizer = torch.optim.Adam(network.parameters(), recipe.lr, recipe.betas, fused=True)
     kernel = plain.gaussian(setup.device)
 
     @compiler
@@ -132,11 +139,10 @@ def step(
     )
     written_out = (method, recipe, len(models)) == ("cbla", "paper", 1)
     baseline = partial(_paper_cbla if written_out else _unfused, setup)
+    ours = Form(pick_dtype(setup.device), channels_last=True)
     contenders: Contenders = {
-        "advfast": partial(_advfast, setup),
-        "eager": partial(baseline, uncompiled, tuned=False),
-        "autocast": partial(baseline, uncompiled),
-        **compiled(setup.device, baseline),
+        "advfast": lambda: fastest_step(*setup.training(ours)),
+        **network_baselines(setup.device, baseline),
     }
     names = name_of(",".join(map(name_of, models)), size)
     title = f"{method} step, {recipe} recipe, {names}, batch {settings.batch_size}"

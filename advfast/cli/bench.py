@@ -13,15 +13,14 @@ from advfast.errors import InputError
 
 _CASES = (
     "ops (the default), or one of smooth_project, sic_views, cosine_loss, projected_step and copy;"
-    " freeze; map;"
-    " search; or a method of `advfast train`, for its training step."
+    " freeze; mim; generate; regenet; map; search; or a method of `advfast train`, for its step."
 )
 
 
 def bench(
     names: Annotated[list[str] | None, typer.Argument(metavar="[CASE]...", help=_CASES)] = None,
     only: Annotated[str | None, option("Contenders to run, such as advfast,eager.")] = None,
-    surrogate: Annotated[str | None, option("The model. [default: resnet50]")] = None,
+    surrogate: Annotated[str | None, option("[default: resnet50; for regenet, resnet18]")] = None,
     recipe: Annotated[str | None, option("paper (the default) or fast.")] = None,
     batch_size: Annotated[int | None, option("Images or rows of logits in a call.")] = None,
     size: Annotated[int | None, option("Side of the images.")] = None,
@@ -31,11 +30,12 @@ def bench(
     bits: Annotated[int | None, option("Their code length.")] = None,
     k: Annotated[int | None, option("Items that search returns.", "--k", "-k")] = None,
     seconds: Annotated[float, option("Time each contender for so long.")] = 1.0,
+    processes: Annotated[int, option("Fresh processes that repeat a case; 0 uses this one.")] = 3,
     device: o.Device = None,
     as_json: o.Json = False,
 ) -> None:
     """Measure time and peak memory on this machine, beside eager PyTorch and torch.compile."""
-    from advfast.bench import environment, measure
+    from advfast.bench import compare, environment
     from advfast.bench.suite import cases
     from advfast.report.timings import timing_table
     from advfast.training.progress import announce
@@ -44,7 +44,8 @@ def bench(
         surrogate=surrogate, recipe=recipe, batch=batch_size, size=size, classes=classes,
         queries=queries, database=database, bits=bits, k=k,
     )  # fmt: skip
-    chosen = cases([name.lower() for name in names or ["ops"]], device, **settings)
+    makers = cases([name.lower() for name in names or ["ops"]], device, **settings)
+    chosen = [make() for make in makers]
     known = list(dict.fromkeys(name for case in chosen for name in case.contenders))
     wanted = [name.strip() for name in only.split(",")] if only else known
     if unknown := set(wanted) - set(known):
@@ -54,15 +55,14 @@ def bench(
     machine, failures = environment(chosen[0].device), []
     if not as_json:
         print("; ".join(f"{name} {fact}" for name, fact in machine.items()))
-    for case in chosen:
-        rows = []
-        for name in filter(wanted.__contains__, case.contenders):
-            announce(f"timing {name}: {case.title}")
-            try:
-                rows.append(measure(case, name, seconds=seconds))
-            except RuntimeError as error:  # out of memory, or no compiler: the others may still run
-                failures.append({"case": case.title, "contender": name, "error": str(error)})
-                announce(f"{name} failed: {' '.join(str(error).split())[:300]}")
+    for make, case in zip(makers, chosen, strict=True):
+        if not (contenders := [name for name in case.contenders if name in wanted]):
+            continue
+        announce(f"timing {case.title}")
+        rows, errors = compare(make, contenders, seconds=seconds, processes=processes)
+        for name, error in errors.items():
+            failures.append({"case": case.title, "contender": name, "error": error})
+            announce(f"{name} failed: {' '.join(error.split())[:300]}")
         if rows and not as_json:
             print(f"\n{timing_table(rows).text()}", flush=True)
         timings += map(asdict, rows)

@@ -27,10 +27,10 @@ def test_it_goes_on_past_a_failure_and_a_crash(tmp_path, monkeypatch):
     (tmp_path / "test_toy.py").write_text(TOY_TESTS)
     monkeypatch.setattr(check, "TESTS", {str(tmp_path / "test_toy.py"): 1})
     out = tmp_path / "check.json"
-    assert check.main(["--rehearse", "--out", str(out), "--only", "toy|time retrieval"]) == 1
+    assert check.main(["--rehearse", "--out", str(out), "--only", "toy|time ops"]) == 1
     report = json.loads(out.read_text())
     outcomes = [row["outcome"] for row in report["results"]]
-    assert outcomes == ["passed", "failed", "skipped", "failed", *["timed"] * 4]
+    assert outcomes == ["passed", "failed", "skipped", "failed", *["timed"] * 7]
     assert "1 == 2" in report["results"][1]["detail"]
     assert report["rehearsal"]
     assert not report["targets"]
