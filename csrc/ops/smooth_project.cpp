@@ -8,6 +8,16 @@ namespace {
 
 enum Held : uint8_t { kFree, kByBudget, kByRange };
 
+// A line is worked on in several short loops, each on other arrays, which the CPU's own prefetcher
+// does not follow. So ask for what lies some way past it.
+template <class T>
+void prefetch_past(const T* line, int64_t length) {
+  constexpr int64_t kAhead = 1024;  // values
+  const uintptr_t start = reinterpret_cast<uintptr_t>(line) + kAhead * sizeof(T);
+  for (size_t byte = 0; byte < length * sizeof(T); byte += 64)
+    __builtin_prefetch(reinterpret_cast<const void*>(start + byte));
+}
+
 // The batch as a stack of dense lines: rows of one channel, or rows of whole pixels.
 struct Lines {
   Shape shape;
@@ -23,7 +33,10 @@ struct Lines {
     const auto image = batch.image<const float>(channels_last ? plane : plane / shape.channels);
     const int64_t channel = channels_last ? 0 : plane % shape.channels;
     const float* row = image.data + y * image.y + channel * image.c;
-    if (image.x == step() && (!channels_last || image.c == 1)) return row;
+    if (image.x == step() && (!channels_last || image.c == 1)) {
+      prefetch_past(row, length());
+      return row;
+    }
     const auto gather = [&](int64_t stride) {
       if (channels_last) {
         for (int64_t x = 0; x < width; ++x)
@@ -38,8 +51,9 @@ struct Lines {
   }
 };
 
-// Streams lines through the 3×3 kernel. load(line, to, spare) writes a line of the input, and
-// finish(line, smoothed, spare) consumes one of the result, as a function of the position.
+// Streams lines through the 3×3 kernel. load(line, to, spare) returns a line of the input, where it
+// lies or in `to`. finish(line, smoothed, spare) consumes one of the result, as a function of the
+// position.
 template <class Load, class Finish>
 void smooth_lines(Lines lines, Smoothing taps, int threads, Load load, Finish finish) {
   const int64_t length = lines.length(), step = lines.step(), height = lines.shape.height;
@@ -51,20 +65,21 @@ void smooth_lines(Lines lines, Smoothing taps, int threads, Load load, Finish fi
     const float* zeros = ring + 3 * pitch;
     float* __restrict column = ring + 4 * pitch;  // zeros lie on both sides of it
     float* spare = ring + 5 * pitch;
-    const auto slot = [&](int64_t line) { return ring + line % 3 * pitch; };
+    const float* rows[3];
     const float side = taps.side, centre = taps.centre;
 
     int64_t loaded = std::max<int64_t>(begin - 1, 0);
     for (int64_t line = begin; line < end; ++line) {
       const int64_t y = line % height;
-      for (; loaded <= line + (y + 1 < height); ++loaded) load(loaded, slot(loaded), spare);
-      const float* middle = slot(line);
+      for (; loaded <= line + (y + 1 < height); ++loaded)
+        rows[loaded % 3] = load(loaded, ring + loaded % 3 * pitch, spare);
+      const float* middle = rows[line % 3];
       if (side == 0) {
         finish(line, [=](int64_t i) { return middle[i]; }, spare);
         continue;
       }
-      const float* above = y > 0 ? slot(line - 1) : zeros;
-      const float* below = y + 1 < height ? slot(line + 1) : zeros;
+      const float* above = y > 0 ? rows[(line - 1) % 3] : zeros;
+      const float* below = y + 1 < height ? rows[(line + 1) % 3] : zeros;
 #pragma omp simd
       for (int64_t i = 0; i < length; ++i)
         column[i] = side * (above[i] + below[i]) + centre * middle[i];
@@ -77,22 +92,21 @@ void smooth_lines(Lines lines, Smoothing taps, int threads, Load load, Finish fi
 template <bool kDelta>
 void project(Lines lines, Smoothing taps, Batch candidate, Batch clean, float eps, float* out,
              uint8_t* held, int threads) {
-  const auto load = [=](int64_t line, float* to, float* spare) {
+  const auto load = [=](int64_t line, float* to, float* spare) -> const float* {
     const int64_t length = lines.length();
     const float* from = lines.read(candidate, line, to);
-    if constexpr (kDelta) {
-      const float* origin = lines.read(clean, line, spare);
+    if (!kDelta) return from;
+    const float* origin = lines.read(clean, line, spare);
 #pragma omp simd
-      for (int64_t i = 0; i < length; ++i) to[i] = from[i] - origin[i];
-    } else if (from != to) {
-      std::copy_n(from, length, to);
-    }
+    for (int64_t i = 0; i < length; ++i) to[i] = from[i] - origin[i];
+    return to;
   };
   const auto finish = [=](int64_t line, auto smoothed, float* spare) {
     const int64_t length = lines.length();
     const float* origin = lines.read(clean, line, spare);
     float* __restrict pixels = out + line * length;
     uint8_t* __restrict state = held + line * length;
+    prefetch_past(pixels, length), prefetch_past(state, length);
     const float budget = eps;
 #pragma omp simd
     for (int64_t i = 0; i < length; ++i) {
@@ -129,15 +143,18 @@ void smooth_project_backward<kLevel>(Shape shape, Smoothing taps, Batch grad, co
     const int64_t length = lines.length();
     const float* from = lines.read(grad, line, spare);
     const uint8_t* state = held + line * length;
+    prefetch_past(state, length);
 #pragma omp simd
     for (int64_t i = 0; i < length; ++i) {
       const float value = from[i];
       to[i] = state[i] == kFree ? value : 0.f;
     }
+    return to;
   };
   const auto finish = [=](int64_t line, auto smoothed, float*) {
     const int64_t length = lines.length();
     float* to = out + line * length;
+    prefetch_past(to, length);
 #pragma omp simd
     for (int64_t i = 0; i < length; ++i) to[i] = smoothed(i);
   };
