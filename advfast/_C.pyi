@@ -97,7 +97,14 @@ class Program:
         self, kind: str, operands: dict[str, Operand], settings: dict[str, Any], /
     ) -> None: ...
     def run(
-        self, bases: Sequence[tuple[int, int]], images: int, piece: int, threads: int, /
+        self,
+        bases: Sequence[int],
+        images: int,
+        piece: int,
+        scratch: int,
+        teams: int,
+        threads: int,
+        /,
     ) -> None: ...
 
 def hamming_distances(

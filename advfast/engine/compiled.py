@@ -9,20 +9,24 @@ import torch
 from torch import Tensor, nn
 
 from advfast.engine.effects import check_frozen, check_writes
-from advfast.engine.fold import cast, fold, with_layers
+from advfast.engine.fold import cast, fold, simplify
 from advfast.engine.graph import Graph, Untraceable
-from advfast.engine.lower import Linear, lower
+from advfast.engine.guards import Unwritten
+from advfast.engine.lowered import Lowered
 from advfast.engine.program import Arena
-from advfast.engine.region import Region, has_layers
+from advfast.engine.region import has_layers
 from advfast.engine.trace import trace
 from advfast.engine.verify import verify
 from advfast.trees import leaves, map_leaves
 
-_WORTHWHILE = (nn.Conv2d, nn.ConvTranspose2d, nn.Linear)
+_WORTHWHILE = ("Conv2d", "ConvTranspose2d", "Linear", "MultiheadAttention", "conv2d", "linear")
 
 
 class Compiled:
-    """Raises `Untraceable`. It may run only once it is `verified`, and while its `guards` hold."""
+    """It may run only once it is `verified`, and while its `guards` and `weights` hold.
+
+    Raises `Untraceable`.
+    """
 
     def __init__(
         self,
@@ -34,23 +38,32 @@ class Compiled:
     ) -> None:
         traced, self.guards = trace(module, *call)
         check_writes(traced)
-        check_frozen(traced)
-        weights, layered = _weights(traced), with_layers(traced)
-        if not any(type(node.layer) in _WORTHWHILE for node in layered.nodes):
+        if not any(node.name in _WORTHWHILE for node in traced.nodes):
             raise Untraceable("it has no convolution or linear layer to speed up")
-        if any(x.is_floating_point() and x.dtype is not torch.float32 for x in weights):
-            raise Untraceable("its weights are not fp32")
-        self._folded, self._dtype = fold(layered), dtype
-        lowers = device.type == "cpu" and has_layers(dtype)
-        self.graph = cast(lower(self._folded, arena) if lowers else self._folded, dtype)
-        for copied in weights - _weights(self.graph):
-            self.guards.weight(copied)
+        self._simple, self._dtype, self._arena = simplify(traced), dtype, arena
+        self._lowers = device.type == "cpu" and has_layers(dtype)
         self.verified: set[bool] = set()  # with a gradient, and without
         self._orders: list[tuple[int, ...] | None] = []
+        self.renew()
+
+    def renew(self) -> None:
+        """Take the present values of the weights. The trace and its check do not depend on them."""
+        weights = _weights(self._simple)
+        if any(x.is_floating_point() and x.dtype is not torch.float32 for x in weights):
+            raise Untraceable("its weights are not fp32")
+        check_frozen(self._simple)
+        graph = self._tuned(self._dtype)
+        copied = weights - _weights(graph) if isinstance(graph, Graph) else weights
+        self.graph, self.weights = graph, Unwritten(x for x in copied if x.numel())
+
+    def _tuned(self, dtype: torch.dtype) -> Graph | Lowered:
+        return (
+            Lowered(self._simple, self._arena) if self._lowers else cast(fold(self._simple), dtype)
+        )
 
     def verify(self, module: Callable[..., Any], inputs: Sequence[Tensor], gradient: bool) -> None:
         # Always in fp32: the round-off of bf16 would hide a wrong gradient.
-        graph = self.graph if self._dtype is torch.float32 else cast(self._folded, torch.float32)
+        graph = self.graph if self._dtype is torch.float32 else self._tuned(torch.float32)
         self._orders = list(map(_order, verify(module, graph, inputs, gradient)))
         self.verified |= {False, gradient}
 
@@ -63,15 +76,9 @@ class Compiled:
         return map_leaves(lambda y: _in_order(y, next(orders)), output)
 
     def describe(self) -> str:
-        fused, in_torch = 0, Counter[str]()
-        for node in self.graph.nodes:
-            region = node.target.region if type(node.target) is Linear else node.target
-            if isinstance(region, Region) and region.refused:
-                in_torch["layers whose shapes C++ does not take"] += len(region.steps)
-            elif isinstance(region, Region):
-                fused += len(region.steps)
-            elif node.target not in (operator.getitem, getattr):
-                in_torch[node.name] += 1
+        graph = self.graph
+        fused, nodes = graph.last_run() if isinstance(graph, Lowered) else (0, graph.nodes)
+        in_torch = Counter(x.name for x in nodes if x.target not in (operator.getitem, getattr))
         rest = ", ".join(f"{name} ({count})" for name, count in in_torch.most_common())
         return f"{fused} fused layers in C++; in torch: {rest or 'nothing'}"
 

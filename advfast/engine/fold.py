@@ -20,7 +20,7 @@ _AVG_POOL = (
 _DO_NOTHING = (nn.Identity, nn.Dropout, nn.Dropout2d)  # in evaluation mode
 
 
-def with_layers(graph: Graph) -> Graph:
+def _with_layers(graph: Graph) -> Graph:
     """Call layers where the module calls their functions, as subclasses of layers do."""
 
     def rule(node: Node) -> Node:
@@ -65,10 +65,10 @@ class _AnyBatchNorm(nn.BatchNorm2d):
         return F.batch_norm(input, *statistics, self.weight, self.bias, eps=self.eps)
 
 
-def fold(graph: Graph) -> Graph:
-    """Drop the layers that do nothing, and fold each batch norm into the convolution before it."""
+def simplify(graph: Graph) -> Graph:
+    """Drop the layers that do nothing, and let a view be a copy where it must."""
 
-    def simplify(node: Node) -> Node:
+    def rule(node: Node) -> Node:
         if type(node.layer) in _DO_NOTHING and not node.layer.training:
             return node.args[0]
         # Channels-last strides allow fewer views.
@@ -78,7 +78,12 @@ def fold(graph: Graph) -> Graph:
                 node.target = MethodCall(node.name.replace("view", "reshape"))
         return node
 
-    graph = graph.rewrite(simplify)
+    return graph.rewrite(rule)
+
+
+def fold(graph: Graph) -> Graph:
+    """Fold each batch norm into the convolution before it."""
+    graph = _with_layers(graph)
     uses = (graph.uses[node] for node in graph.nodes)
     only_user: set[Node] = set()  # convolutions that have just one
 

@@ -90,7 +90,8 @@ class Frozen(ModuleAlias):
         return self
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        self._parts.clear()  # so that parts which gave up on changing weights try again
+        for part in self._parts:
+            part.retry()
         return self._module.load_state_dict(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:

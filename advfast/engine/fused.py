@@ -6,14 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from advfast.engine.effects import check_writes
-from advfast.engine.graph import Graph, Untraceable
+from advfast.engine.fold import simplify
+from advfast.engine.graph import Untraceable
 from advfast.engine.guards import Guards
-from advfast.engine.lower import lower
+from advfast.engine.lowered import Lowered
 from advfast.engine.program import Arena
 from advfast.engine.trace import trace
 from advfast.ops.dispatch import backend_for, untraced
 
-_GRAPHS: WeakKeyDictionary[nn.Module, tuple[Graph, Guards]] = WeakKeyDictionary()
+_GRAPHS: WeakKeyDictionary[nn.Module, tuple[Lowered, Guards]] = WeakKeyDictionary()
 
 
 def fused(network: nn.Module, x: Tensor) -> Tensor:
@@ -27,5 +28,5 @@ def fused(network: nn.Module, x: Tensor) -> Tensor:
             check_writes(graph)
         except Untraceable:  # such as for a hook, which may be gone by the next step
             return network(x)
-        _GRAPHS[network] = lower(graph, Arena(), training=True), guards
+        _GRAPHS[network] = Lowered(simplify(graph), Arena(), training=True), guards
     return _GRAPHS[network][0](x)

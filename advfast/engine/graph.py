@@ -53,6 +53,12 @@ class Node:
         plain = len(self.args) == 1 and isinstance(self.args[0], Node) and not self.kwargs
         return self.target if plain and isinstance(self.target, nn.Module) else None
 
+    def run(self, values: dict["Node", Any]) -> Any:
+        """In torch, given the values of its sources."""
+        target = self.target.forward if isinstance(self.target, nn.Module) else self.target
+        kwargs = self.kwargs and substitute(self.kwargs, values)
+        return target(*substitute(self.args, values), **kwargs)
+
 
 def nodes_in(tree: Any) -> list[Node]:
     return [leaf for leaf in leaves(tree) if type(leaf) is Node]
@@ -85,25 +91,22 @@ class Graph:
         return Graph(self.inputs, list(kept)[len(self.inputs) :], substitute(self.output, renamed))
 
     @cached_property
-    def _schedule(self) -> list[tuple[Node, Callable[..., Any], list[Node]]]:
-        """Each node, what it calls, and the values that are dead after it."""
-        live, schedule = set(nodes_in(self.output)), []
-        for node in reversed(self.nodes):
-            dead = {node, *node.sources} - live
-            live |= dead
-            target = node.target.forward if isinstance(node.target, nn.Module) else node.target
-            schedule.append((node, target, list(dead)))
-        return schedule[::-1]
+    def last_use(self) -> dict[Node, int]:
+        """The index of the last node that makes or reads each value. The output comes after all."""
+        last = {x: at for at, node in enumerate(self.nodes) for x in (node, *node.sources)}
+        return last | dict.fromkeys(nodes_in(self.output), len(self.nodes))
+
+    @cached_property
+    def dead_after(self) -> list[list[Node]]:
+        dead: list[list[Node]] = [[] for _ in range(len(self.nodes) + 1)]
+        for node, at in self.last_use.items():
+            dead[at].append(node)
+        return dead
 
     def __call__(self, *inputs: Any) -> Any:
         values = dict(zip(self.inputs, inputs, strict=True))
-
-        def value(leaf: Any) -> Any:
-            return values[leaf] if type(leaf) is Node else leaf
-
-        for node, target, dead in self._schedule:
-            kwargs = node.kwargs and map_leaves(value, node.kwargs)
-            values[node] = target(*map_leaves(value, node.args), **kwargs)
+        for node, dead in zip(self.nodes, self.dead_after, strict=False):
+            values[node] = node.run(values)
             for source in dead:
                 del values[source]
-        return map_leaves(value, self.output)
+        return substitute(self.output, values)

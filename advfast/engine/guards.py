@@ -27,7 +27,6 @@ class Guards:
         self._items: dict[Hashable, tuple[dict[Any, Any], Any, Any]] = {}
         self._empty: dict[int, Any] = {}
         self._tests: dict[Hashable, Callable[[], bool]] = {}
-        self._weights: list[tuple[Tensor, object]] = []
 
     def item(self, table: dict[Any, Any], key: Any) -> Any:
         """`table[key]` or MISSING, which must stay the same object."""
@@ -55,15 +54,6 @@ class Guards:
         else:
             self._empty[id(container)] = container
 
-    def weight(self, tensor: Tensor) -> None:
-        """The graph holds a copy of `tensor`, so nothing may write to it."""
-        storage = tensor.untyped_storage()
-        if not is_write_protected(tensor) or storage not in _CONTENTS:
-            if not write_protect(tensor):
-                raise Untraceable("a change of its weights could not be noticed in their memory")
-            _CONTENTS[storage] = object()
-        self._weights.append((tensor, _CONTENTS[storage]))
-
     @cached_property
     def _columns(self) -> tuple[Any, ...]:
         return tuple(zip(*self._items.values(), strict=True))
@@ -75,10 +65,27 @@ class Guards:
             all(map(operator.is_, map(dict.get, tables, keys, repeat(MISSING)), values))
             and not any(self._empty.values())
             and all(map(operator.call, self._tests.values()))
-            and all(
-                is_write_protected(tensor) and _CONTENTS.get(tensor.untyped_storage()) is content
-                for tensor, content in self._weights
-            )
+        )
+
+
+class Unwritten:
+    """For tensors that a graph holds copies of."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self._tensors = list(tensors)
+        for tensor in self._tensors:
+            if not is_write_protected(tensor) or tensor.untyped_storage() not in _CONTENTS:
+                if not write_protect(tensor):
+                    raise Untraceable(
+                        "a change of its weights could not be noticed in their memory"
+                    )
+                _CONTENTS[tensor.untyped_storage()] = object()
+        self._contents = [_CONTENTS[tensor.untyped_storage()] for tensor in self._tensors]
+
+    def hold(self) -> bool:
+        storages = map(Tensor.untyped_storage, self._tensors)
+        return all(map(is_write_protected, self._tensors)) and all(
+            map(operator.is_, map(_CONTENTS.get, storages), self._contents)
         )
 
 

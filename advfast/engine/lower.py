@@ -1,156 +1,228 @@
-"""Replace each run of a graph's nodes that the C++ layers cover with one fused region."""
+"""Go through a graph's nodes for as far as the C++ layers cover them, at known sizes.
 
+Sizes and constants are worked out here. A computed node is the result of a step. Any other, such as
+a view, is deferred: it has no step, and if torch needs its value then torch runs it.
+"""
+
+import math
 import operator
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from advfast.engine import layers
+from advfast.engine.attention import Scores
+from advfast.engine.builder import Builder
 from advfast.engine.effects import writes_in_place
-from advfast.engine.graph import Graph, MethodCall, Node, substitute
+from advfast.engine.graph import Graph, MethodCall, Node
 from advfast.engine.plan import Unsupported, require
-from advfast.engine.program import Arena
-from advfast.engine.region import Region, Step
+from advfast.engine.rules import LAYER_RULES, RULES
+from advfast.engine.symbols import is_constant, unpack
+from advfast.engine.views import (
+    COPIES,
+    MOVES,
+    Count,
+    Outside,
+    Repeated,
+    Sizes,
+    View,
+    flat,
+    transpose,
+)
+from advfast.torch_internals import traced_assert
+from advfast.trees import leaves, map_leaves
 
-_MAP_LAYERS: dict[type, Callable[[Any], layers.Layer]] = {
-    nn.Conv2d: layers.Convolution,
-    nn.ConvTranspose2d: layers.Convolution,
-    nn.BatchNorm2d: layers.Norm,
-    nn.ReflectionPad2d: layers.Reflect,
+# What a rule raises at arguments that it does not know, or that torch will refuse in its own words.
+_MISFITS = (
+    Unsupported,
+    TypeError,
+    ValueError,
+    LookupError,
+    AttributeError,
+    ArithmeticError,
+    RuntimeError,
+    AssertionError,
+)
+_PYTHON = ("_operator", "builtins", "math")
+_FACTORIES = ("arange", "linspace", "zeros", "ones", "full", "eye")
+_ON_COUNTS = (unpack, len, operator.getitem, operator.add, operator.mul, operator.floordiv)
+_PROPERTIES: dict[str, Callable[..., Any]] = {
+    "shape": lambda x: x.shape,
+    "size": lambda x, dim=None: x.shape if dim is None else x.shape[dim],
+    "ndim": lambda x: len(x.shape),
+    "dim": lambda x: len(x.shape),
+    "numel": lambda x: math.prod(x.shape),
+    "len": lambda x: x.shape[0],
+    "dtype": lambda x: x.dtype,
+    "device": lambda x: torch.device("cpu"),
 }
-_POOL = ("input", "kernel_size", "stride", "padding")
-_POOLS = {
-    F.max_pool2d: (*_POOL, "dilation", "ceil_mode", "return_indices"),
-    F.avg_pool2d: (*_POOL, "ceil_mode", "count_include_pad", "divisor_override"),
-}
-_RELUS = (F.relu, F.relu_, torch.relu, MethodCall("relu"), MethodCall("relu_"))
+_TENSORS = (View, Outside, Scores, Repeated)
 
 
-class _Run:
-    """Neighbouring nodes, and the steps that they come to."""
+class Seen(NamedTuple):
+    """What lowering took for granted about a tensor of torch's."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.uses = graph.uses
-        self.nodes: list[Node] = []
-        self.steps: dict[Node, Step] = {}
+    sizes: torch.Size  # all but the first
+    dtype: torch.dtype
+    ratio: Fraction | None  # of the first size to the batch's, if that mattered
 
-    def take(self, node: Node) -> None:
-        step = self._step(node)
-        require(all(isinstance(source, Node) for source in step.sources))
-        step.name, self.steps[node] = node, step
-        self.nodes.append(node)
-
-    def _open(self, node: Any) -> Step | None:
-        """The step that makes `node`, if its one user can be merged into its end."""
-        step = self.steps.get(node)
-        if step is None or self.uses[node] > 1 or step.relu:
-            return None
-        return None if step.layer is None or isinstance(step.layer, layers.Crop) else step
-
-    def _step(self, node: Node) -> Step:
-        layer, function, args = node.layer, node.target, node.args
-        for kind, lowered in _MAP_LAYERS.items():
-            if isinstance(layer, kind):
-                return Step(node, lowered(layer), args)
-
-        # The rest may be anything but feature maps, unless they follow one of those.
-        require(args and any(source in self.steps for source in node.sources))
-        if type(layer) in (nn.MaxPool2d, nn.AvgPool2d):
-            return Step(node, layers.Pool(type(layer) is nn.AvgPool2d, vars(layer)), args)
-        if function in _POOLS:
-            require(len(node.sources) == 1)
-            given = dict(zip(_POOLS[function], args, strict=False)) | node.kwargs
-            return Step(node, layers.Pool(function is F.avg_pool2d, given), args[:1])
-        if function is layers.cropped:
-            return Step(node, layers.Crop(), args)
-        if function in (torch.cat, torch.concat):
-            require(isinstance(args[0], list | tuple))
-            require((args[1:], node.kwargs) in (((1,), {}), ((), {"dim": 1})))
-            return Step(node, None, args[0])
-        if type(layer) is nn.ReLU or function in _RELUS:
-            return self._relu(node)
-        if function is operator.iadd:
-            self._require_unshared(args[0])
-        require(function in (operator.add, operator.iadd, torch.add) and not node.kwargs)
-        require(len(args) == 2 and all(isinstance(arg, Node) for arg in args))
-        for source, other in (args, args[::-1]):
-            step = self._open(source)
-            if step and step.add is None:
-                del self.steps[source]  # it moves to the end, after `other`
-                step.add = other
-                return step
-        return Step(node, layers.Same(), args[:1], add=args[1])
-
-    def _require_unshared(self, node: Node) -> None:
-        """For a change in place, which the steps make on a copy."""
-        require(node in self.steps and self.uses[node] == 1)
-        require(not isinstance(self.steps[node].layer, layers.Crop))
-
-    def _relu(self, node: Node) -> Step:
-        source = node.args[0]
-        if self._open(source):
-            step = self.steps.pop(source)
-            step.relu = True
-            return step
-        if writes_in_place(node):
-            self._require_unshared(source)
-        return Step(node, layers.Same(), [source], relu=True)
-
-    def region(self, arena: Arena, training: bool) -> Region | None:
-        """None if nothing reads its results."""
-        inside, own = set(self.nodes), Graph((), self.nodes, None).uses
-        inputs = [source for source in own if source not in inside]
-        outputs = [node for node in self.nodes if self.uses[node] > own[node]]
-        reference = Graph(inputs, self.nodes, tuple(outputs))
-        steps = list(self.steps.values())
-        return Region(steps, inputs, outputs, reference, arena, training) if outputs else None
+    def fits(self, x: Any, batch: int) -> bool:
+        sizes, dtype, ratio = self
+        if not (_is_plain(x) and x.shape[1:] == sizes and x.dtype is dtype):
+            return False
+        return ratio is None or x.shape[0] * ratio.denominator == batch * ratio.numerator
 
 
-class Linear:
-    """A linear layer, as a convolution of images of one pixel."""
-
-    def __init__(self, linear: nn.Linear, arena: Arena) -> None:
-        self.forward = forward = linear.forward
-        step = Step("y", layers.Convolution(linear), ["x"])
-        self.region = Region([step], ["x"], ["y"], lambda x: (forward(x.flatten(1)),), arena)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if x.dim() == 0 or x.numel() == 0:
-            return self.forward(x)
-        (y,) = self.region(x.reshape(-1, x.shape[-1], 1, 1))
-        return y.view(*x.shape[:-1], -1)
+def _is_plain(x: Any) -> bool:
+    plain = type(x) in (Tensor, nn.Parameter) and x.is_cpu and x.layout is torch.strided
+    return plain and x.dim() > 0 and x.numel() > 0
 
 
-def _runs(graph: Graph) -> Iterator[_Run | Node]:
-    run = _Run(graph)
-    for node in graph.nodes:
+def holds(value: Any, kinds: Any) -> bool:
+    return any(isinstance(leaf, kinds) for leaf in leaves(value))
+
+
+class Lowering:
+    """`actual` has torch's values so far, and `known` those of them that are sizes or constants.
+
+    `fixed` has the constants that no size affects, so that all sizes share their packed weights.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        builder: Builder,
+        actual: dict[Node, Any],
+        batch: int,
+        known: dict[Node, Any],
+        fixed: dict[Node, Any],
+    ) -> None:
+        self._graph, self._builder, self._actual, self._batch = graph, builder, actual, batch
+        self._fixed = fixed
+        self.values = dict(known)
+        self.seen: dict[Node, Seen] = {}
+        self.computed: set[Node] = set()
+        self._outside: dict[Node, Outside] = {}
+        self._aliases: dict[Node, list[Node]] = {}  # the nodes that may share a node's memory
+
+    def take(self, at: int) -> bool:
+        """Whether the node at this index is covered."""
+        node, unit = self._graph.nodes[at], self._builder.unit
         try:
-            run.take(node)
-        except Unsupported:
-            yield from (run, node)
-            run = _Run(graph)
-    yield run
+            args, kwargs = map_leaves(self._value, (node.args, node.kwargs))
+            if holds((args, kwargs), _TENSORS):
+                self.values[node] = self._on_tensors(node, at, args, kwargs)
+            elif node in self._fixed:
+                self.values[node] = self._fixed[node]
+            else:
+                self.values[node] = self._on_constants(node, args, kwargs)
+                if all(source in self._fixed for source in node.sources):
+                    self._fixed[node] = self.values[node]
+        except _MISFITS:
+            self._builder.unit = unit
+            return False
+        for source in node.sources:
+            if x := self._outside.get(source):
+                self.seen[source] = self.seen[source]._replace(ratio=x.shape[0].ratio)
+        return True
 
+    def _value(self, leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            require(not self._builder.training)
+        if type(leaf) is not Node or leaf in self.values:
+            return self.values[leaf] if type(leaf) is Node else leaf
+        if leaf not in self._outside:
+            require(_is_plain(x := self._actual[leaf]))
+            self.seen[leaf] = Seen(x.shape[1:], x.dtype, None)
+            shape = Sizes((Count(Fraction(len(x), self._batch)), *x.shape[1:]))
+            self._outside[leaf] = Outside(leaf, shape, x.dtype)
+        return self._outside[leaf]
 
-def lower(graph: Graph, arena: Arena, training: bool = False) -> Graph:
-    """With `training`, its weights get gradients and may change."""
-    nodes: list[Node] = []
-    renamed: dict[Node, Node] = {}
+    def _on_constants(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        target, given = node.target, (args, kwargs)
+        if holds(given, (Count, Sizes)):
+            return self._on_counts(node, args, kwargs)
+        if holds(given, Tensor):
+            require(not (writes_in_place(node) or self._builder.training))
+        else:
+            in_python = getattr(target, "__module__", None) in _PYTHON
+            pure = in_python or target in (unpack, traced_assert) or isinstance(target, MethodCall)
+            require(pure or node.name in _FACTORIES)
+            require(not (writes_in_place(node) and type(args[0]) is list))
+        result = Node(target, args, kwargs).run({})
+        require(all(isinstance(x, Tensor) or is_constant(x) for x in leaves(result)))
+        return result
 
-    def add(target: Any, args: Any, kwargs: Any) -> Node:
-        nodes.append(Node(target, *substitute((tuple(args), kwargs), renamed)))
-        return nodes[-1]
+    def _on_counts(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if node.name in ("expand", "repeat") and not kwargs:
+            tensor, (count, *rest) = args[0], flat(args[1:])
+            require(isinstance(tensor, Tensor) and isinstance(count, Count))
+            require(tensor.dim() <= len(rest) or len(tensor) == 1)
+            return Repeated(node.target(tensor, 1, *rest), count)
+        require(node.target in _ON_COUNTS and not holds(args, Tensor))
+        require(node.target is not operator.getitem or not holds(args[1], (Count, Sizes)))
+        result = node.target(*args)
+        is_size = isinstance(args[0], Sizes | torch.Size) and node.target is not unpack
+        if not is_size or type(result) is not tuple:
+            return result
+        return Sizes(result) if holds(result, Count) else torch.Size(result)
 
-    for item in _runs(graph):
-        if isinstance(item, Node):
-            fused = type(item.layer) is nn.Linear and not training
-            target = Linear(item.layer, arena) if fused else item.target
-            renamed[item] = add(target, item.args, item.kwargs)
-        elif region := item.region(arena, training):
-            call = add(region, region.inputs, {})
-            for index, output in enumerate(region.outputs):
-                renamed[output] = add(operator.getitem, (call, index), {})  # type: ignore[index]
-    return Graph(graph.inputs, nodes, substitute(graph.output, renamed))
+    def _on_tensors(
+        self, node: Node, at: int, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        name, layer = node.name, node.target if isinstance(node.target, nn.Module) else None
+        if node.target is getattr:
+            name, args = args[1], args[:1]
+        x: Any = args[0] if args else None
+        if name in _PROPERTIES and isinstance(x, View | Outside | Scores):
+            return _PROPERTIES[name](*args, **kwargs)
+        kinds = (torch.float32, self._builder.dtype)
+        require(all(y.dtype in kinds for y in leaves((args, kwargs)) if isinstance(y, Outside)))
+
+        if (moved := self._moved(node, name, args, kwargs)) is not NotImplemented:
+            self._aliases[node] = self._aliases[node.sources[0]]
+            self._aliases[node].append(node)
+            return moved
+
+        if in_place := writes_in_place(node):  # which the steps do on a copy
+            last_use = self._graph.last_use
+            require(all(last_use[alias] <= at for alias in self._aliases[node.args[0]]))
+        if layer is None:
+            result = RULES[name](self._builder, *args, **kwargs)
+        else:
+            result = LAYER_RULES[type(layer)](self._builder, layer, *args, **kwargs)
+        if in_place:
+            require(isinstance(x, View | Scores) and result.shape == x.shape)
+            result = replace(
+                self._builder.view(result) if type(x) is View else result, dtype=x.dtype
+            )
+        if not isinstance(result, Scores) and all(
+            y is None or y.factor == 1 for y in leaves(result)
+        ):
+            self.computed.add(node)
+        self._aliases[node] = [node]
+        return result
+
+    def _moved(self, node: Node, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The result of an op that computes nothing, or else NotImplemented."""
+        x = args[0] if args else None
+        if type(x) is tuple and node.target in (unpack, operator.getitem):
+            require(not holds(x, (Outside, Repeated)) and isinstance(node.args[0], Node))
+            return node.target(*args)
+        if isinstance(x, Scores) and name == "reshape":
+            return x.reshaped(*args[1:], **kwargs)
+        if isinstance(x, Scores) and x.softmax and name in ("to", "type_as"):
+            (to,) = (*args[1:], *kwargs.values())
+            require((dtype := getattr(to, "dtype", to)) in (torch.float32, self._builder.dtype))
+            return replace(x, dtype=dtype)
+        if type(node.target) is nn.Flatten:
+            name, args = "flatten", (x, node.target.start_dim, node.target.end_dim)
+        if name == "mT":
+            return transpose(args[0], -2, -1)
+        if name in (COPIES if isinstance(x, Scores) else MOVES):
+            require(isinstance(x, View | Scores))
+            return MOVES[name](*args, **kwargs)
+        return NotImplemented

@@ -24,6 +24,7 @@ from advfast.trees import leaves, map_leaves
 
 _SIGNATURES = 8  # kinds of call that one module gets graphs for
 _PATIENCE = 3  # calls in a row that find their graph outdated, before own code is the faster way
+_RESTLESS = "its weights or settings change from call to call"
 
 _verifying = ContextVar("verifying", default=False)
 
@@ -78,7 +79,8 @@ class Part:
         if isinstance(choice, str) or (choice is None and len(self._choices) >= _SIGNATURES):
             return None
         gradient = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-        current = choice is not None and choice.guards.hold()
+        traced = choice is not None and choice.guards.hold()
+        current = choice is not None and traced and choice.weights.hold()
         if choice and current and gradient in choice.verified:
             self._outdated = 0
             return choice
@@ -88,11 +90,14 @@ class Part:
             raise Untraceable("it takes an object that is neither a tensor nor a constant")
         self._outdated += choice is not None and not current
         if self._outdated > _PATIENCE:
-            raise Untraceable("its weights or settings change from call to call")
+            raise Untraceable(_RESTLESS)
         with torch.inference_mode(False):
-            if not (choice and current):
+            if not (choice and traced):
                 choice = Compiled(self.module, call, inputs[0].device, dtype, self._arena)
-            choice.verify(partial(self._reference, call), inputs, gradient)
+            elif not current:
+                choice.renew()
+            if gradient not in choice.verified:
+                choice.verify(partial(self._reference, call), inputs, gradient)
         self._choices[signature] = choice
         return choice
 
@@ -130,6 +135,15 @@ class Part:
             else:
                 stretches += members
         return stretches
+
+    def retry(self) -> None:
+        """Try again, if it gave up on changing weights."""
+        with self._lock:
+            self._choices = {key: x for key, x in self._choices.items() if x != _RESTLESS}
+            self._outdated = 0
+        for stretch in self._stretches:
+            if isinstance(stretch, Part):
+                stretch.retry()
 
     def decisions(self) -> dict[str, Decision]:
         """For the latest kind of call, if it has had one."""

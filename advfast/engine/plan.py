@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from advfast.engine.program import Buffer, Call, Floats, Map, Operand, round_up
 
@@ -19,6 +19,16 @@ def require(condition: object) -> None:
         raise Unsupported
 
 
+class Activation(NamedTuple):
+    """One of those in csrc/layers/layers.h."""
+
+    name: str
+    leak: float = 0
+
+
+RELU = Activation("relu")
+
+
 class Plan:
     """With `training`, weights are read at each run and get gradients. Only such a plan depends on
     its `batch_size`; a frozen one runs on any number of images.
@@ -30,13 +40,14 @@ class Plan:
        A second term ends the loan: the call that adds it reads the loan and writes its own buffer.
     3. Only a whole buffer borrows. A part of a concatenation first gives the whole its own.
     4. A gradient may be overwritten only if it is neither lent nor the caller's tensor.
-    5. A ReLU's gate goes on the last calls that add to a gradient, which must cover just that map.
+    5. An activation's slopes go on the last calls that add to a gradient, as their gate. Those
+       calls must cover just that map.
     """
 
     def __init__(
         self,
         dtype: torch.dtype,
-        packed: dict[Hashable, Tensor],
+        packed: dict[Hashable, Any],
         *,
         backward: bool,
         training: bool,
@@ -46,8 +57,9 @@ class Plan:
         self.training, self.batch_size = training, batch_size
         self.packed = packed  # frozen weights, which plans share
         self.calls: list[Call] = []
-        self.parameters: list[tuple[nn.Module, str]] = []
-        self.constant: set[Buffer] = set()  # inputs that need no gradient
+        self.parameters: list[Tensor] = []
+        self.counters: list[Tensor] = []  # each run adds 1 to them
+        self.constant: set[Buffer] = set()  # what needs no gradient
         self._tape: list[tuple[Map, Map | None, Map | None, Callable[[Map], None]]] = []
         self._normalised: dict[Map, Call] = {}
         self._gradients: dict[Buffer, Buffer] = {}
@@ -55,7 +67,6 @@ class Plan:
         self._last: dict[Buffer, tuple[Map, list[Call]]] = {}
 
     def new(self, size: Sequence[int], channels: int, bits: int | None = None) -> Map:
-        require(min(size) > 0)
         return Map(Buffer(size[0], size[1], round_up(channels, 16), bits or self.bits), channels)
 
     def external(self, key: Hashable, size: Sequence[int], channels: int) -> Map:
@@ -65,9 +76,9 @@ class Plan:
         """Room that does not grow with the batch, in training."""
         return self.new((1, 1), -(-count // self.batch_size), 32)
 
-    def parameter(self, module: nn.Module, name: str) -> tuple[Floats, Floats]:
+    def parameter(self, tensor: Tensor) -> tuple[Floats, Floats]:
         """A tensor that is read at each run, and its gradient."""
-        self.parameters.append((module, name))
+        self.parameters.append(tensor)
         index = len(self.parameters) - 1
         return Floats(("parameter", index)), Floats(("parameter gradient", index))
 
@@ -81,20 +92,23 @@ class Plan:
         calls: Sequence[Call],
         backward: Callable[[Map], None],
         add: Map | None = None,
-        relu: bool = False,
+        activation: Activation | None = None,
     ) -> Map:
-        """Have `calls` write relu(their result + add) to `out`.
+        """Have `calls` write activation(their result + add) to `out`.
 
         `backward` will get the gradient of their result.
         """
-        require(add is None or (add.size, add.channels) == (out.size, out.channels))
-        signs = self.new(out.size, out.channels, 1) if relu and self.backward else None
+        slopes, settings = None, {}
+        if activation:
+            settings = {"activation": activation.name, "leak": activation.leak}
+            if self.backward:
+                slopes = self.new(out.size, out.channels, 1 if activation == RELU else None)
         for call in calls:
-            call.operands |= {"out": out, "add": add, "signs": signs}
-            call.settings = call.settings | {"relu": relu}
+            call.operands |= {"out": out, "add": add, "slopes": slopes}
+            call.settings = call.settings | settings
             if call.kind == "normalise" and add is None:
                 self._normalised[out] = call
-        self._tape.append((out, add, signs, backward))
+        self._tape.append((out, add, slopes, backward))
         return out
 
     def copy(self, x: Map) -> Map:
@@ -103,7 +117,6 @@ class Plan:
 
     def concatenate(self, parts: Sequence[Map]) -> Map:
         """Places the parts side by side, so that most are never copied."""
-        require(all(part.size == parts[0].size and part.channels % 16 == 0 for part in parts))
         group, channels = parts[0].placed.buffer, 0
         for part in parts:
             if part.placed != Map(group, part.channels, channels):
@@ -161,7 +174,8 @@ class Plan:
     def send(self, x: Map, grad: Map) -> None:
         """Add `grad` to the gradient of `x`."""
         root = x.placed.buffer
-        if x.whole and root not in self._gradients and root not in self._borrowed:
+        first = root not in self._gradients and root not in self._borrowed
+        if first and x.whole and self.wants(x):
             self._borrowed[root] = grad
         else:
             self.accumulate(x, lambda: [self.emit("scale", source=grad)])
@@ -172,7 +186,7 @@ class Plan:
         return not grad.placed.buffer.external and grad.placed.buffer not in lent
 
     def gradient(self, x: Map, gate: Map | None = None, own: bool = False) -> Map:
-        """The finished gradient of `x`, zeroed outside `gate`. With `own`, in its own buffer."""
+        """The finished gradient of `x`, times `gate`. With `own`, in its own buffer."""
         root = x.placed.buffer
         if root in self._borrowed and x.whole and not (gate or own):
             return self._borrowed[root]
@@ -181,12 +195,13 @@ class Plan:
         if gate:  # the last call that adds to it applies the gate, for free
             for call in self._last[root][1]:
                 call.operands["gate"] = gate
+                call.settings = call.settings | {"bit_gate": gate.buffer.bits == 1}
         return self._own(x)
 
     def go_back(self) -> None:
         """Emit every layer's backward calls, once the outputs' gradients are sent."""
-        for out, add, signs, backward in reversed(self._tape):
-            grad = self.gradient(out, signs)
+        for out, add, slopes, backward in reversed(self._tape):
+            grad = self.gradient(out, slopes)
             if add:
                 self.send(add, grad)
             backward(grad)

@@ -1,18 +1,25 @@
 """Calls of the C++ layers on feature maps, and the memory that those maps share."""
 
+import math
 import threading
 import weakref
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from advfast.native import extension
 
-SCRATCH, SAVED = "scratch", "saved"
-_ENDING = ("out", "add", "signs", "gate")
+SAVED, _SCRATCH, _CARRIED = "saved", "scratch", "carried"  # the last, from section to section
+_ENDING = ("out", "add", "slopes", "gate")
+
+# A piece's largest map, for each thread. It grows past the first size only to repay the weights.
+_PIECE_BYTES, _MOST_BYTES = 256 << 10, 4 << 20
+_ROWS = 48  # pixels that repay reading a weight
 
 
 def round_up(value: int, unit: int) -> int:
@@ -29,6 +36,7 @@ class Buffer:
     bits: int
     external: Hashable = None  # the key of the caller's tensor that it is
     within: "tuple[Buffer, int] | None" = None  # the concatenation that holds it, and from where
+    constant: Tensor | None = None  # its memory, if all images share it
 
     @property
     def nbytes(self) -> int:
@@ -50,7 +58,9 @@ class Map:
     @property
     def placed(self) -> "Map":
         """The same channels, of the buffer that really holds them."""
-        root, start = self.buffer.within or (self.buffer, 0)
+        if self.buffer.within is None:
+            return self
+        root, start = self.buffer.within
         return Map(root, self.channels, start + self.start)
 
     @property
@@ -80,11 +90,12 @@ class Call:
 
 
 def buffers(calls: Iterable[Call]) -> list[Buffer]:
-    operands = (operand for call in calls for operand in call.operands.values())
-    return list(dict.fromkeys(x.placed.buffer for x in operands if isinstance(x, Map)))
+    """Those that each image has its own of."""
+    maps = (x for call in calls for x in call.operands.values() if type(x) is Map)
+    return list(dict.fromkeys(x.placed.buffer for x in maps if x.buffer.constant is None))
 
 
-def _share(calls: Sequence[Call], saved: Mapping[Buffer, int]) -> tuple[dict[Buffer, int], int]:
+def _share(calls: Sequence[Call], placed: Container[Buffer]) -> tuple[dict[Buffer, int], int]:
     """An offset for each temporary buffer, and the bytes of them all.
 
     Largest first, each takes the lowest place that is free from its first use to its last.
@@ -92,7 +103,7 @@ def _share(calls: Sequence[Call], saved: Mapping[Buffer, int]) -> tuple[dict[Buf
     uses: dict[Buffer, list[int]] = {}
     for index, call in enumerate(calls):
         for buffer in buffers([call]):
-            if not buffer.external and buffer not in saved:
+            if not buffer.external and buffer not in placed:
                 uses.setdefault(buffer, []).append(index)
     offsets: dict[Buffer, int] = {}
     taken: list[list[tuple[int, int]]] = [[] for _ in calls]
@@ -108,63 +119,145 @@ def _share(calls: Sequence[Call], saved: Mapping[Buffer, int]) -> tuple[dict[Buf
     return offsets, max((at + buffer.nbytes for buffer, at in offsets.items()), default=0)
 
 
-class Program:
-    """`calls`, ready to run on any number of images. `saved` places what outlives the run."""
+def _sections(calls: Sequence[Call], backward: bool) -> list[list[Call]]:
+    """Cut where the maps have shrunk for good, so that later layers take more images at once."""
+    order = calls if backward else calls[::-1]
+    sizes = (max((buffer.nbytes for buffer in buffers([call])), default=0) for call in order)
+    bounds = list(accumulate(sizes, max))[::-1]  # from the end of the network where maps are large
+    sections: list[list[Call]] = []
+    top = 0
+    for call, bound in zip(order[::-1], bounds, strict=True):
+        if not sections or 4 * bound <= top:
+            sections.append([])
+            top = bound
+        sections[-1].append(call)
+    return [section[::-1] for section in sections[::-1]] if backward else sections
 
-    def __init__(self, calls: Sequence[Call], saved: Mapping[Buffer, int], bf16: bool) -> None:
-        scratch, self.scratch_bytes = _share(calls, saved)
-        self._slots = {b: (SCRATCH, at) for b, at in scratch.items()}
+
+def lay_out(members: Iterable[Buffer]) -> tuple[dict[Buffer, int], int]:
+    """An offset for each buffer, one after the other, and the bytes of them all."""
+    offsets, total = {}, 0
+    for buffer in members:
+        offsets[buffer] = total
+        total += round_up(buffer.nbytes, 64)
+    return offsets, total
+
+
+class _Section(NamedTuple):
+    native: extension.Program
+    scratch_bytes: int
+    largest: int  # the bytes of its largest map
+    reuse: float  # how many pixels of an image a weight serves, on average
+
+    def schedule(self, images: int, threads: int) -> tuple[int, int]:
+        """How many teams the threads form, and how many images a team takes at once."""
+        even = images % threads == 0 or images >= 8 * threads
+        teams = threads if even and images // threads * self.reuse >= _ROWS else 1
+        share, members = -(-images // teams), threads // teams
+        most = max(_PIECE_BYTES * members // self.largest, math.ceil(4 * _ROWS / self.reuse))
+        most = max(min(most, _MOST_BYTES * members // self.largest), 1)
+        return teams, -(-share // -(-share // most))
+
+
+def _reuse(calls: Sequence[Call]) -> float:
+    weights = products = 1
+    for call in calls:
+        weight, out = call.operands.get("weight"), call.operands.get("out")
+        if call.kind == "convolve" and isinstance(weight, Tensor) and isinstance(out, Map):
+            weights += weight.numel()
+            products += weight.numel() * math.prod(out.size)
+    return products / weights if weights > 1 else math.inf
+
+
+class Program:
+    """`calls`, ready to run on any number of images. `saved` places what outlives the run.
+
+    Unless the calls need the `whole_batch` at once, it goes through in pieces that fit the cache.
+    """
+
+    def __init__(
+        self,
+        calls: Sequence[Call],
+        saved: Mapping[Buffer, int],
+        bf16: bool,
+        *,
+        backward: bool = False,
+        whole_batch: bool = False,
+    ) -> None:
+        sections = [list(calls)] if whole_batch else _sections(calls, backward)
+        seen = Counter(buffer for section in sections for buffer in buffers(section))
+        carried, self._carried_bytes = lay_out(
+            b for b, count in seen.items() if count > 1 and not b.external and b not in saved
+        )
+        self._slots = {b: (_CARRIED, at) for b, at in carried.items()}
         self._slots |= {b: (SAVED, at) for b, at in saved.items()}
-        self._saved_bytes = max((round_up(at + b.nbytes, 64) for b, at in saved.items()), default=0)
+        self._whole_batch = whole_batch
         self._constants: list[Tensor] = []
-        self.keys: dict[Hashable, int] = {}  # the tensors that a run takes, and each image's bytes
-        self._native = extension.Program(extension.level(), bf16)
+        self.keys: dict[Hashable, int] = {_SCRATCH: 1}  # the tensors of a run, and their bases
+        self._sections = [self._section(section, bf16) for section in sections]
+
+    def _section(self, calls: Sequence[Call], bf16: bool) -> _Section:
+        scratch, scratch_bytes = _share(calls, self._slots)
+        self._slots |= {b: (_SCRATCH, at) for b, at in scratch.items()}
+        native = extension.Program(extension.level(), bf16)
         for call in calls:
             places = {
-                name: self._place(operand, call.phase if name in _ENDING else None)
+                name: self._place(call, name, operand)
                 for name, operand in call.operands.items()
                 if operand is not None
             }
-            self._native.append(call.kind, places, call.settings)
+            native.append(call.kind, places, call.settings)
+        largest = max((buffer.nbytes for buffer in buffers(calls)), default=1)
+        return _Section(native, round_up(scratch_bytes, 64), largest, _reuse(calls))
 
-    def _base(self, key: Hashable, advance: int) -> int:
-        self.keys.setdefault(key, advance)
-        return 1 + list(self.keys).index(key)
+    def _base(self, key: Hashable) -> int:
+        return self.keys.setdefault(key, len(self.keys) + 1)
 
-    def _place(
-        self, operand: Map | Floats | Tensor, phase: Sequence[slice] | None
-    ) -> extension.Operand:
+    def _place(self, call: Call, name: str, operand: Map | Floats | Tensor) -> extension.Operand:
         if isinstance(operand, Tensor):
             self._constants.append(operand)
             return extension.Operand(base=0, offset=operand.data_ptr())
         if isinstance(operand, Floats):
-            return extension.Operand(base=self._base(operand.key, 0), offset=4 * operand.offset)
-        buffer, start = operand.placed.buffer, operand.placed.start
-        if buffer.external:
-            base, slot = self._base(buffer.external, buffer.nbytes), 0
+            return extension.Operand(base=self._base(operand.key), offset=4 * operand.offset)
+        buffer, offset = operand.placed.buffer, operand.placed.start * operand.buffer.bits // 8
+        if buffer.constant is not None:
+            self._constants.append(buffer.constant)
+            base, slot, offset = 0, 0, offset + buffer.constant.data_ptr()
         else:
-            key, slot = self._slots[buffer]
-            base = self._base(key, self._saved_bytes if key == SAVED else 0)
+            key, slot = (buffer.external, 0) if buffer.external else self._slots[buffer]
+            base = self._base(key)
         rows, columns = range(buffer.height), range(buffer.width)
-        if phase:
-            rows, columns = rows[phase[0]], columns[phase[1]]
-        x = buffer.channels * buffer.bits // 8
+        if name in _ENDING:
+            rows, columns = rows[call.phase[0]], columns[call.phase[1]]
+        broadcast = call.kind in ("scale", "multiply") and operand.size == (1, 1)
+        x = 0 if broadcast else buffer.channels * buffer.bits // 8
         y = buffer.width * x
         return extension.Operand(
             base=base,
             slot=slot,
-            offset=rows.start * y + columns.start * x + start * buffer.bits // 8,
+            offset=offset + rows.start * y + columns.start * x,
             height=len(rows),
             width=len(columns),
             channels=round_up(operand.channels, 16),
-            image_stride=buffer.nbytes,
+            image_stride=buffer.nbytes if base else 0,
             row_stride=rows.step * y,
             column_stride=columns.step * x,
         )
 
-    def run(self, tensors: Mapping[Any, Tensor], images: int = 1, piece: int = 1) -> None:
-        bases = [(0, 0), *((tensors[key].data_ptr(), step) for key, step in self.keys.items())]
-        self._native.run(bases, images, piece, torch.get_num_threads())
+    def run(self, tensors: Mapping[Any, Tensor], images: int, arena: "Arena") -> None:
+        threads = torch.get_num_threads()
+        work = [
+            (section, *((1, images) if self._whole_batch else section.schedule(images, threads)))
+            for section in self._sections
+        ]
+        carried = images * self._carried_bytes
+        scratch = max((teams * piece * x.scratch_bytes for x, teams, piece in work), default=0)
+        block = arena.borrow(carried + scratch)
+        own = {_CARRIED: block.data_ptr(), _SCRATCH: block.data_ptr() + carried}
+        bases = [0, *[own[key] if key in own else tensors[key].data_ptr() for key in self.keys]]
+        for section, teams, piece in work:
+            section.native.run(bases, images, piece, piece * section.scratch_bytes, teams, threads)
+        arena.give_back(block)
 
 
 def empty(*size: int, dtype: torch.dtype = torch.uint8, **options: Any) -> Tensor:
@@ -175,7 +268,7 @@ def empty(*size: int, dtype: torch.dtype = torch.uint8, **options: Any) -> Tenso
 
 
 class Arena:
-    """Lends memory, and has it back when the last reference goes: fresh pages are slow.
+    """Lends memory, since fresh pages are slow.
 
     It never holds more blocks than were once out together.
     """
@@ -184,14 +277,21 @@ class Arena:
         self._free: list[Tensor] = []
         self._lock = threading.Lock()
 
-    def take(self, nbytes: int) -> Tensor:
+    def borrow(self, nbytes: int) -> Tensor:
+        """A block of at least this size, to `give_back`."""
         with self._lock:  # blocks may come back meanwhile, but only to the end of the list
-            fits = [(len(b), -i) for i, b in enumerate(self._free) if len(b) >= nbytes]
+            fits = [(b.nbytes, -i) for i, b in enumerate(self._free) if b.nbytes >= nbytes]
             if fits:
-                block = self._free.pop(-min(fits)[1])
-            else:
-                del self._free[:1]
-                block = empty(nbytes)
+                return self._free.pop(-min(fits)[1])
+            del self._free[:1]
+            return empty(nbytes)
+
+    def give_back(self, block: Tensor) -> None:
+        self._free.append(block)
+
+    def take(self, nbytes: int) -> Tensor:
+        """It comes back when the last reference goes."""
+        block = self.borrow(nbytes)
         lease = block.numpy()[:nbytes]
         weakref.finalize(lease, self._free.append, block)
         return torch.from_numpy(lease)

@@ -1,24 +1,21 @@
 """A run of layers as one differentiable call into C++."""
 
 import threading
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from advfast.engine.layers import Convolution, Crop, Layer
+from advfast.engine.convolution import Convolution
+from advfast.engine.layers import Concatenation, Constant
 from advfast.engine.plan import Plan, Unsupported
-from advfast.engine.program import SAVED, SCRATCH, Arena, Map, Program, buffers, empty, round_up
+from advfast.engine.program import SAVED, Arena, Map, Program, buffers, lay_out
+from advfast.engine.steps import Step
 from advfast.native import extension
-from advfast.ops.dispatch import backend_for, refuse_second_derivative, untraced
+from advfast.ops.dispatch import refuse_second_derivative
 
-# A frozen region takes as many images at once as keep its largest map within this, per thread.
-_PIECE_BYTES = 4 << 20
-_PLANS = 64  # input sizes that a region remembers
-
-Shape = tuple[int, ...]  # channels, height and width
+_PLANS = 64  # batch sizes that a region in training remembers
 
 
 def has_layers(dtype: torch.dtype) -> bool:
@@ -28,142 +25,142 @@ def has_layers(dtype: torch.dtype) -> bool:
     )
 
 
-@dataclass
-class Step:
-    """name = relu(layer(*sources) + add), or the sources concatenated if there is no layer."""
+class Port(NamedTuple):
+    """How a tensor that enters or leaves a region lies in memory. `shape` is for one image."""
 
-    name: Hashable
-    layer: Layer | None
-    sources: Sequence[Hashable]
-    add: Hashable = None
-    relu: bool = False
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    axis: int  # along which one image follows another
+
+    def fresh(self, images: int, dtype: torch.dtype) -> Tensor:
+        shape = list(self.shape)
+        shape[self.axis] *= images
+        tensor = torch.empty_strided(shape, self.strides, dtype=dtype, device="cpu")
+        extension.use_huge_pages(tensor.data_ptr(), tensor.nbytes)
+        return tensor
+
+    def dense(self, x: Tensor, images: int, dtype: torch.dtype) -> Tensor:
+        sides = zip(x.shape, x.stride(), self.strides, strict=True)
+        if x.dtype is dtype and all(size == 1 or has == needs for size, has, needs in sides):
+            return x
+        return self.fresh(images, dtype).copy_(x)
+
+
+Ports = Sequence[tuple[Step, Port]]
 
 
 class _Passes:
-    """The forward and backward programs of a region, for one size of input."""
+    """The forward and backward programs of a region."""
 
-    def __init__(self, region: "Region", plan: Plan, shapes: Sequence[Shape], wanted: bool) -> None:
-        self.plan, self.arena, self.input_shapes = plan, region.arena, shapes
-        self.dtype = torch.bfloat16 if plan.bits == 16 else torch.float32
-        inputs = dict(zip(region.inputs, shapes, strict=True))
-        sides = {name: 1 if plan.training else region.patch(name) for name in inputs}
+    def __init__(self, region: "Region", plan: Plan, wanted: bool) -> None:
+        self.plan, self.arena, self.dtype = plan, region.arena, region.dtype
+        self.inputs = [port for _, port in region.inputs]
+        self.outputs = [port for _, port in region.outputs]
+        sides = {step: 1 if plan.training else region.patch(step) for step, _ in region.inputs}
         maps = {
-            name: self._read(("input", index), shape, sides[name])
-            for index, (name, shape) in enumerate(inputs.items())
+            step: self._read(("input", index), step, side)
+            for index, (step, side) in enumerate(sides.items())
         }
         if not wanted:
             plan.constant = {x.buffer for x in maps.values()}
         for step in region.steps:
-            sources, layer = [maps[name] for name in step.sources], step.layer
-            if layer is None:
-                maps[step.name] = plan.concatenate(sources)
-            elif isinstance(layer, Crop) and sources[0].size == sources[1].size:
-                maps[step.name] = sources[0]
-            else:
+            sources, layer = [maps[source] for source in step.sources], step.layer
+            if isinstance(layer, Constant):
+                maps[step] = layer.place(plan)
+            elif isinstance(layer, Concatenation):
+                maps[step] = plan.concatenate(sources)
+            elif layer:
                 if isinstance(layer, Convolution) and sides.get(step.sources[0], 1) > 1:
-                    emitted = layer.on_patches(plan, sources[0], inputs[step.sources[0]][1:])
+                    emitted = layer.on_patches(plan, sources[0], step.sources[0].size)
                 else:
                     emitted = layer.emit(plan, *sources)
-                maps[step.name] = plan.finish(*emitted, maps.get(step.add), step.relu)
-        outputs = [maps[name] for name in region.outputs]
-        self.output_shapes = [(x.channels, *x.size) for x in outputs]
-        for index, x in enumerate(outputs):
-            self._write(("output", index), self.output_shapes[index], x)
+                add = maps[step.add] if step.add else None
+                maps[step] = plan.finish(*emitted, add, step.activation)
+        for index, (step, _) in enumerate(region.outputs):
+            self._write(("output", index), step, maps[step])
 
         forward, plan.calls = plan.calls, []
         if plan.backward:
-            for index, x in enumerate(outputs):
-                plan.send(x, self._read(("output gradient", index), self.output_shapes[index]))
+            for index, (step, _) in enumerate(region.outputs):
+                plan.send(maps[step], self._read(("output gradient", index), step))
             plan.go_back()
-            for index, (name, shape) in enumerate(inputs.items() if wanted else ()):
-                grad = plan.gradient(maps[name], own=True)
-                self._write(("input gradient", index), shape, grad, sides[name])
+            for index, (step, side) in enumerate(sides.items() if wanted else ()):
+                grad = plan.gradient(maps[step], own=True)
+                self._write(("input gradient", index), step, grad, side)
 
-        saved, self.saved_bytes, later = {}, 0, set(buffers(plan.calls))
-        for buffer in buffers(forward):
-            if buffer in later and not buffer.external:
-                saved[buffer] = self.saved_bytes
-                self.saved_bytes += round_up(buffer.nbytes, 64)
-        self.largest = max(buffer.nbytes for buffer in buffers(forward))
-        self.forward = Program(forward, saved, plan.bits == 16)
-        self.backward = Program(plan.calls, saved, plan.bits == 16)
+        later, bf16, whole = set(buffers(plan.calls)), plan.bits == 16, plan.training
+        saved, self.saved_bytes = lay_out(
+            b for b in buffers(forward) if b in later and not b.external
+        )
+        self.forward = Program(forward, saved, bf16, whole_batch=whole)
+        self.backward = Program(plan.calls, saved, bf16, backward=True, whole_batch=whole)
         indices = range(len(plan.parameters))
         self.trained = [i for i in indices if ("parameter gradient", i) in self.backward.keys]
 
-    def _read(self, key: Hashable, shape: Shape, side: int = 1) -> Map:
-        given = self.plan.external(key, shape[1:], shape[0])
-        if side == 1 and shape[0] % 16 == 0:
+    def _read(self, key: Hashable, step: Step, side: int = 1) -> Map:
+        given = self.plan.external(key, step.size, step.channels)
+        if side == 1 and step.channels % 16 == 0:
             return given
-        wide = self.plan.new([-(-length // side) for length in shape[1:]], shape[0] * side**2)
+        wide = self.plan.new([-(-length // side) for length in step.size], step.channels * side**2)
         self.plan.emit("widen", {"stride": (side, side)}, source=given, out=wide)
         return wide
 
-    def _write(self, key: Hashable, shape: Shape, x: Map, side: int = 1) -> None:
-        out = self.plan.external(key, shape[1:], shape[0])
-        if side > 1 or shape[0] % 16:
+    def _write(self, key: Hashable, step: Step, x: Map, side: int = 1) -> None:
+        out, buffer = self.plan.external(key, step.size, step.channels), x.placed.buffer
+        if side > 1 or step.channels % 16:
             self.plan.emit("narrow", {"stride": (side, side)}, source=x, out=out)
-        elif x.whole and not x.placed.buffer.external:
-            x.placed.buffer.external = key
+        elif x.whole and not buffer.external and buffer.constant is None:
+            buffer.external = key
         else:
             self.plan.emit("scale", source=x, out=out)
 
-    def piece(self, images: int) -> int:
-        if self.plan.training:  # batch norm needs the whole batch
-            return images
-        most = max(_PIECE_BYTES * torch.get_num_threads() // self.largest, 1)
-        return -(-images // -(-images // most))
-
-    def dense(self, role: str, tensors: Sequence[Tensor]) -> dict[Any, Tensor]:
-        layout = torch.channels_last
+    def dense(
+        self, role: str, ports: Sequence[Port], tensors: Sequence[Tensor], images: int
+    ) -> dict[Any, Tensor]:
         return {
-            (role, index): x.to(self.dtype, memory_format=layout).contiguous(memory_format=layout)
-            for index, x in enumerate(tensors)
+            (role, index): port.dense(tensors[index], images, self.dtype)
+            for index, port in enumerate(ports)
         }
 
-    def fresh(self, role: str, images: int, shapes: Sequence[Shape]) -> dict[Any, Tensor]:
-        return {
-            (role, index): empty(
-                images, *shape, dtype=self.dtype, memory_format=torch.channels_last
-            )
-            for index, shape in enumerate(shapes)
-        }
+    def fresh(self, role: str, ports: Sequence[Port], images: int) -> dict[Any, Tensor]:
+        return {(role, index): port.fresh(images, self.dtype) for index, port in enumerate(ports)}
 
-    def run(self, program: Program, tensors: dict[Any, Tensor], images: int, piece: int) -> None:
-        if program.scratch_bytes:
-            tensors = tensors | {SCRATCH: self.arena.take(piece * program.scratch_bytes)}
-        program.run(tensors, images, piece)
+    def run(self, given: Sequence[Tensor]) -> tuple[tuple[Tensor, ...], dict[Any, Tensor], int]:
+        """On the inputs and then the parameters. Gives the outputs, all tensors and the images."""
+        count, images = len(self.inputs), given[0].shape[0] // self.inputs[0].shape[0]
+        outputs = self.fresh("output", self.outputs, images)
+        tensors = self.dense("input", self.inputs, given, images) | outputs
+        tensors |= {("parameter", index): x for index, x in enumerate(given[count:])}
+        if self.saved_bytes:
+            tensors[SAVED] = self.arena.take(images * self.saved_bytes)
+        self.forward.run(tensors, images, self.arena)
+        return tuple(outputs.values()), tensors, images
 
 
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, passes: _Passes, *given: Tensor) -> tuple[Tensor, ...]:
-        count, images = len(passes.input_shapes), len(given[0])
-        outputs = passes.fresh("output", images, passes.output_shapes)
-        tensors = passes.dense("input", given[:count]) | outputs
-        tensors |= {("parameter", index): x for index, x in enumerate(given[count:])}
-        if passes.saved_bytes:
-            tensors[SAVED] = passes.arena.take(images * passes.saved_bytes)
-        ctx.passes, ctx.piece = passes, passes.piece(images)
-        passes.run(passes.forward, tensors, images, ctx.piece)
-        ctx.keys = [key for key in tensors if key in passes.backward.keys]
+        outputs, tensors, ctx.images = passes.run(given)
+        ctx.passes, ctx.keys = passes, [key for key in tensors if key in passes.backward.keys]
         # In training, with the parameters: autograd then notices any that changes meanwhile.
-        weights = (given[count + index] for index in passes.trained)
+        weights = (given[len(passes.inputs) + index] for index in passes.trained)
         ctx.save_for_backward(*(tensors[key] for key in ctx.keys), *weights)
-        return tuple(outputs.values())
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("a fused network")
-        passes, images, kept = ctx.passes, len(grads[0]), ctx.saved_tensors
-        tensors = dict(zip(ctx.keys, kept, strict=False)) | passes.dense("output gradient", grads)
-        count, results = len(passes.input_shapes), {}
+        passes, images, kept = ctx.passes, ctx.images, ctx.saved_tensors
+        tensors = dict(zip(ctx.keys, kept, strict=False))
+        tensors |= passes.dense("output gradient", passes.outputs, grads, images)
+        count, results = len(passes.inputs), {}
         if any(ctx.needs_input_grad[1 : 1 + count]):
-            results = passes.fresh("input gradient", images, passes.input_shapes)
+            results = passes.fresh("input gradient", passes.inputs, images)
         for index, weight in zip(passes.trained, kept[len(ctx.keys) :], strict=True):
             results["parameter gradient", index] = torch.empty_strided(
                 weight.shape, weight.stride(), dtype=weight.dtype, device=weight.device
             )
-        passes.run(passes.backward, tensors | results, images, ctx.piece)
+        passes.backward.run(tensors | results, images, passes.arena)
         return (
             None,
             *(results.get(("input gradient", index)) for index in range(count)),
@@ -172,80 +169,64 @@ class _Function(torch.autograd.Function):
 
 
 class Region:
-    """`steps` in C++ where that applies, and else `reference`, which is the same in torch.
-
-    It computes in autocast's type. Unless `training`, the weights must never change.
-    """
+    """`steps` in C++. Frozen regions share their weights through `packed`."""
 
     def __init__(
         self,
         steps: Sequence[Step],
-        inputs: Sequence[Hashable],
-        outputs: Sequence[Hashable],
-        reference: Callable[..., tuple[Tensor, ...]],
+        inputs: Ports,
+        outputs: Ports,
+        dtype: torch.dtype,
+        packed: dict[Hashable, Any],
         arena: Arena,
-        training: bool = False,
+        training: bool,
     ) -> None:
         self.steps, self.inputs, self.outputs = steps, inputs, outputs
-        self.reference, self.arena, self.training = reference, arena, training
-        self.refused = False  # whether the last call went to `reference`
-        self._packed: dict[Hashable, dict[Hashable, Tensor]] = {}
+        self.dtype, self.arena = dtype, arena
+        self.layers = len(steps) - len(inputs)
+        self._packed, self._training = packed, training
         self._lock = threading.Lock()
         self._plans: dict[Hashable, _Passes | None] = {}
 
-    def patch(self, name: Hashable) -> int:
-        users = [step for step in self.steps if name in step.sources or name == step.add]
-        layer = users[0].layer
-        alone = len(users) == 1 and users[0].add != name
-        return layer.patch() if alone and isinstance(layer, Convolution) else 1
+    def patch(self, x: Step) -> int:
+        users = [step for step in self.steps if x in step.reads]
+        layer = users[0].layer if len(users) == 1 and users[0].add is not x else None
+        return layer.patch() if isinstance(layer, Convolution) else 1
 
-    def _passes(self, inputs: Sequence[Any]) -> _Passes | None:
-        autocast = torch.is_autocast_enabled("cpu")
-        dtype = torch.get_autocast_dtype("cpu") if autocast else torch.float32
-        if not (
-            untraced(inputs)
-            and has_layers(dtype)
-            and all(
-                isinstance(x, Tensor)
-                and x.dtype in (torch.float32, dtype)
-                and backend_for(x) == "cpp"
-                and x.dim() == 4
-                and x.numel()
-                and len(x) == len(inputs[0])
-                for x in inputs
-            )
-        ):
-            return None
-        wanted = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-        backward = wanted or (self.training and torch.is_grad_enabled())
-        shapes = tuple(tuple(x.shape[1:]) for x in inputs)
-        batch_size = len(inputs[0]) if self.training else 1
-        kind = (dtype, extension.level())
-        state = tuple(step.layer.state() for step in self.steps if self.training and step.layer)
-        key = (kind, shapes, batch_size, wanted, backward, state)
+    def _passes(self, inputs: Sequence[Tensor]) -> _Passes | None:
+        wanted = backward = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
+        key: Hashable = wanted
+        batch_size = 1
+        if self._training:
+            backward = torch.is_grad_enabled()
+            batch_size = len(inputs[0]) // self.inputs[0][1].shape[0]
+            state = tuple(step.layer.state() for step in self.steps if step.layer)
+            key = wanted, backward, batch_size, state
         with self._lock:
             if key not in self._plans:
                 if len(self._plans) == _PLANS:
                     del self._plans[next(iter(self._plans))]
-                packed = self._packed.setdefault(kind, {})
                 plan = Plan(
-                    dtype, packed, backward=backward, training=self.training, batch_size=batch_size
+                    self.dtype,
+                    self._packed,
+                    backward=backward,
+                    training=self._training,
+                    batch_size=batch_size,
                 )
                 try:
-                    self._plans[key] = _Passes(self, plan, shapes, wanted)
+                    with torch.inference_mode(False), torch.no_grad():
+                        self._plans[key] = _Passes(self, plan, wanted)
                 except Unsupported:
                     self._plans[key] = None
                 plan.close()
             return self._plans[key]
 
-    def __call__(self, *inputs: Any) -> tuple[Tensor, ...]:
-        passes = self._passes(inputs)
-        self.refused = passes is None
-        if passes is None:
-            return self.reference(*inputs)
-        parameters = [getattr(module, name) for module, name in passes.plan.parameters]
-        outputs = _Function.apply(passes, *inputs, *parameters)
-        for module, name in passes.plan.parameters:
-            if name == "running_mean":
-                module.get_buffer("num_batches_tracked").add_(1)
+    def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...] | None:
+        """None if torch must do it."""
+        if not inputs or (passes := self._passes(inputs)) is None:
+            return None
+        given = [*inputs, *passes.plan.parameters]
+        outputs = _Function.apply(passes, *given) if passes.plan.backward else passes.run(given)[0]
+        for counter in passes.plan.counters:
+            counter.add_(1)
         return outputs

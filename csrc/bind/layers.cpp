@@ -13,6 +13,8 @@
 #include <cpuid.h>
 #endif
 
+#include "parallel.h"
+
 namespace py = pybind11;
 
 namespace advfast {
@@ -20,6 +22,14 @@ namespace {
 
 const std::map<std::string, Kind> kKinds = {
     {"scale", Kind::scale},
+    {"multiply", Kind::multiply},
+    {"total", Kind::total},
+    {"gather", Kind::gather},
+    {"layer_norm", Kind::layer_norm},
+    {"layer_denorm", Kind::layer_denorm},
+    {"depthwise", Kind::depthwise},
+    {"attend", Kind::attend},
+    {"unattend", Kind::unattend},
     {"pool", Kind::pool},
     {"unpool", Kind::unpool},
     {"reflect", Kind::reflect},
@@ -36,13 +46,36 @@ const std::map<std::string, Kind> kKinds = {
 };
 
 const std::map<std::string, Map Layer::*> kMaps = {
-    {"source", &Layer::in},           {"out", &Layer::out},
-    {"other", &Layer::other},         {"add", &Layer::add},
-    {"gate", &Layer::gate},           {"signs", &Layer::signs},
-    {"weight", &Layer::weight},       {"bias", &Layer::bias},
-    {"moments", &Layer::moments},     {"mean", &Layer::mean},
-    {"variance", &Layer::variance},   {"weight_grad", &Layer::weight_grad},
+    {"source", &Layer::in},
+    {"out", &Layer::out},
+    {"other", &Layer::other},
+    {"add", &Layer::add},
+    {"gate", &Layer::gate},
+    {"slopes", &Layer::slopes},
+    {"weight", &Layer::weight},
+    {"bias", &Layer::bias},
+    {"moments", &Layer::moments},
+    {"mean", &Layer::mean},
+    {"variance", &Layer::variance},
+    {"weight_grad", &Layer::weight_grad},
     {"bias_grad", &Layer::bias_grad},
+    {"table", &Layer::table},
+    {"key", &Layer::key},
+    {"value", &Layer::value},
+    {"key_grad", &Layer::key_grad},
+    {"value_grad", &Layer::value_grad},
+};
+
+const std::map<std::string, Activation> kActivations = {
+    {"relu", Activation::relu},
+    {"relu6", Activation::relu6},
+    {"leaky_relu", Activation::leaky_relu},
+    {"hardsigmoid", Activation::hardsigmoid},
+    {"hardswish", Activation::hardswish},
+    {"sigmoid", Activation::sigmoid},
+    {"silu", Activation::silu},
+    {"gelu", Activation::gelu},
+    {"gelu_tanh", Activation::gelu_tanh},
 };
 
 template <Level L>
@@ -50,6 +83,9 @@ void run_layer([[maybe_unused]] const Layer& layer, [[maybe_unused]] Launch laun
   if constexpr (L != Level::portable) {  // which has no layers
     switch (layer.kind) {
       case Kind::convolve: return convolve<L>(layer, launch);
+      case Kind::depthwise: return depthwise<L>(layer, launch);
+      case Kind::attend:
+      case Kind::unattend: return attention<L>(layer, launch);
       case Kind::pack: return pack<L>(layer, launch);
       case Kind::weight_gradient: return weight_gradient<L>(layer, launch);
       default: return pointwise<L>(layer, launch);
@@ -61,7 +97,7 @@ void run_layer([[maybe_unused]] const Layer& layer, [[maybe_unused]] Launch laun
 // Weights and statistics are plain floats, and leave the shape at zero.
 struct Operand {
   int64_t base;    // which of the run's base addresses it starts from
-  int64_t slot;    // the room before its buffer, which it skips for each image of a piece
+  int64_t slot;    // the room before its buffer, which it skips for each image there is room for
   int64_t offset;  // from there to its first value
   int64_t height, width;
   int64_t channels;  // a multiple of 16
@@ -70,8 +106,9 @@ struct Operand {
 
 class Program {
  public:
-  // An address, and the bytes by which it moves on for each image already done.
-  using Base = std::pair<uintptr_t, int64_t>;
+  // Base 0 is null, for absolute addresses. Base 1 is scratch, with room for a piece for each team.
+  // The others have room for the batch.
+  static constexpr int64_t kScratch = 1;
 
   Program(int level, bool bf16) : level_(Level(level)), bf16_(bf16) {}
 
@@ -94,29 +131,40 @@ class Program {
     };
     set("kernel", layer.kernel), set("stride", layer.stride), set("padding", layer.padding);
     set("dilation", layer.dilation), set("outputs", layer.outputs), set("inputs", layer.inputs);
-    set("weight_strides", layer.weight_strides), set("relu", layer.relu);
+    set("weight_strides", layer.weight_strides), set("bit_gate", layer.bit_gate);
+    set("group", layer.group), set("heads", layer.heads), set("queries", layer.queries);
+    set("keys", layer.keys), set("biases", layer.biases), set("factor", layer.factor);
+    set("leak", layer.leak);
+    if (settings.contains("activation"))
+      layer.activation = kActivations.at(settings["activation"].cast<std::string>());
     set("average", layer.average), set("winograd", layer.winograd);
     set("eps", layer.eps), set("momentum", layer.momentum);
     steps_.push_back(step);
   }
 
-  // Takes `piece` images at a time through every layer.
-  void run(const std::vector<Base>& bases, int64_t images, int64_t piece, int threads) const {
-    for (int64_t first = 0; first < images; first += piece) {
-      const Launch launch{std::min(piece, images - first), bf16_, threads};
-      for (const Step& step : steps_) {
-        Layer layer = step.layer;
-        for (const Link& link : step.links) {
-          const auto [address, advance] = bases.at(link.base);
-          (layer.*link.map).data = reinterpret_cast<char*>(address + first * advance +
-                                                           launch.images * link.slot + link.offset);
+  // Takes `piece` images at a time through every layer. The threads work as one team, or each as
+  // its own, on its own images and with its own `scratch` bytes.
+  void run(const std::vector<uintptr_t>& bases, int64_t images, int64_t piece, int64_t scratch,
+           int teams, int threads) const {
+    parallel_for(teams, teams, [&](int64_t team, int64_t) {
+      const int64_t end = images * (team + 1) / teams;
+      for (int64_t first = images * team / teams; first < end; first += piece) {
+        const Launch launch{std::min(piece, end - first), bf16_, threads / teams};
+        for (const Step& step : steps_) {
+          Layer layer = step.layer;
+          for (const Link& link : step.links) {
+            Map& map = layer.*link.map;
+            const int64_t skip = link.base == kScratch ? team * scratch + piece * link.slot
+                                                       : first * map.n + images * link.slot;
+            map.data = reinterpret_cast<char*>(bases.at(link.base) + skip + link.offset);
+          }
+          if (level_ == Level::avx512)
+            run_layer<built(Level::avx512)>(layer, launch);
+          else
+            run_layer<built(Level::avx2)>(layer, launch);
         }
-        if (level_ == Level::avx512)
-          run_layer<built(Level::avx512)>(layer, launch);
-        else
-          run_layer<built(Level::avx2)>(layer, launch);
       }
-    }
+    });
   }
 
  private:

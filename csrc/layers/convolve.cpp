@@ -22,11 +22,11 @@ struct Ahead {
   int64_t step;
 };
 
-// out[r] = Σ over taps and words of rows[tap * pitch + r][word] * weights[tap][word].
+// out[r] = Σ over taps and words of rows[tap * pitch + r][first + word] * weights[tap][word].
 template <class T, int N>
 __attribute__((noinline)) void multiply(const char* const* rows, int64_t taps, int64_t pitch,
-                                        int64_t depth, const float* weights, Ahead& ahead,
-                                        float* out) {
+                                        int64_t first, int64_t depth, const float* weights,
+                                        Ahead& ahead, float* out) {
   constexpr int R = kRows<N>;
   Floats sums[R][N];
   ADVFAST_UNROLL
@@ -36,12 +36,12 @@ __attribute__((noinline)) void multiply(const char* const* rows, int64_t taps, i
   }
   auto [next, step] = ahead;
   do {
-    int64_t word = 0;
+    int64_t word = first;
     do {
       if constexpr (R == 6) __builtin_prefetch(next += step, 0, 2);
       rank_one<T>(sums, weights, [&](int r) { return rows[r] + 4 * word; });
       weights += N * kLanes;
-    } while (++word < depth);
+    } while (++word < first + depth);
     rows += pitch;
   } while (--taps);
   ADVFAST_UNROLL
@@ -59,6 +59,17 @@ Ahead spread(const float* address, int64_t count) {
           std::min<int64_t>(64, ceil_div(4 * N * kLanes, ceil_div(count, kRows<N>)))};
 }
 
+// The output channels of the panel that starts at `channel`. No panel spans two groups.
+int64_t panel_width(const Layer& layer, int64_t channel, int64_t channels) {
+  const int64_t rest = layer.group ? layer.group - channel % layer.group : kPanel;
+  return std::min({int64_t{kPanel}, rest, channels - channel});
+}
+
+// The first word of a pixel that the panel at `channel` reads.
+int64_t first_word(const Layer& layer, int64_t channel, int64_t depth) {
+  return layer.group ? channel / layer.group * depth : 0;
+}
+
 struct Block {
   int64_t first, count, begin, end;  // rows, and output channels
 };
@@ -66,8 +77,9 @@ struct Block {
 // Shares out blocks of at most `most` rows. Where they are too few, threads share the panels too.
 // `start()` runs once in each thread, and returns the function that it calls on each block.
 template <class Start>
-void for_blocks(int64_t rows, int64_t most, int64_t channels, int threads, const Start& start) {
-  const int64_t units = ceil_div(rows, kUnit), panels = ceil_div(channels, kPanel);
+void for_blocks(const Layer& layer, int64_t rows, int64_t most, int threads, const Start& start) {
+  const int64_t channels = layer.out.channels, panel = layer.group ? layer.group : kPanel;
+  const int64_t units = ceil_div(rows, kUnit), panels = ceil_div(channels, panel);
   int64_t blocks = ceil_div(rows, most), parts = 1;
   if (blocks < 2 * threads && panels >= 2 * threads) {
     parts = threads / std::gcd<int64_t>(blocks, threads);
@@ -80,8 +92,8 @@ void for_blocks(int64_t rows, int64_t most, int64_t channels, int threads, const
       const int64_t block = task / parts, part = task % parts;
       const int64_t first = units * block / blocks * kUnit;
       work(Block{first, std::min(rows, units * (block + 1) / blocks * kUnit) - first,
-                 panels * part / parts * kPanel,
-                 std::min(channels, panels * (part + 1) / parts * kPanel)});
+                 panels * part / parts * panel,
+                 std::min(channels, panels * (part + 1) / parts * panel)});
     }
   });
 }
@@ -94,7 +106,6 @@ int64_t block_rows(int64_t weight_bytes, int64_t row_bytes, int64_t least, int64
 
 template <class T>
 void direct(const Layer& layer, Launch launch) {
-  using Pixel = typename Ending<T>::Pixel;
   const Map &in = layer.in, &out = layer.out;
   const int64_t taps = positions(layer), depth = ceil_div(layer.inputs, kPerWord<T>);
   const int64_t column = taps * depth;
@@ -102,10 +113,10 @@ void direct(const Layer& layer, Launch launch) {
   // With few weights, and each input read once, the wait for the next block's inputs would show.
   const bool streams = most == 2 * kUnit && taps <= layer.stride[0] * layer.stride[1];
   const int64_t block_bytes = most * layer.stride[1] * in.x;
-  const std::vector<float> blank(depth);
+  const std::vector<float> blank(in.channels);
   const char* zeros = reinterpret_cast<const char*>(blank.data());
 
-  for_blocks(launch.images * out.height * out.width, most, out.channels, launch.threads, [&] {
+  for_blocks(layer, launch.images * out.height * out.width, most, launch.threads, [&] {
     auto* pixels = reinterpret_cast<Pixel*>(workspace(most * (sizeof(Pixel) + 8 * taps)));
     auto* rows = reinterpret_cast<const char**>(pixels + most);
     return [=, &layer, &in, &out](const Block block) {
@@ -131,11 +142,12 @@ void direct(const Layer& layer, Launch launch) {
       for (int64_t i = block.count; i % kUnit; ++i)
         for (int64_t tap = 0; tap < taps; ++tap) rows[tap * most + i] = zeros;
 
-      for (int64_t channel = block.begin; channel < block.end; channel += kPanel)
-        with_registers(block.end - channel, [&](auto registers) {
+      for (int64_t channel = block.begin, width; channel < block.end; channel += width)
+        with_registers(width = panel_width(layer, channel, block.end), [&](auto registers) {
           constexpr int N = registers, R = kRows<N>;
+          const int64_t first = first_word(layer, channel, depth);
           const float* weights = layer.weight.floats() + channel * column;
-          Ahead ahead = spread<N>(weights + kPanel * column, block.count);
+          Ahead ahead = spread<N>(weights + width * column, block.count);
           alignas(64) float sums[R * N * kLanes];
           for (int64_t row = 0; row < block.count; row += R) {
             const int64_t count = std::min<int64_t>(R, block.count - row);
@@ -144,13 +156,8 @@ void direct(const Layer& layer, Launch launch) {
               for (int64_t r = 0; r < count; ++r)
                 for (int64_t byte = 0; byte < 4 * depth; byte += 64)
                   __builtin_prefetch(rows[tap * most + row + r] + byte + block_bytes, 0, 2);
-            multiply<T, N>(rows + row, taps, most, depth, weights, ahead, sums);
-            for (int64_t r = 0; r < count; ++r) {
-              Floats values[N];
-              ADVFAST_UNROLL
-              for (int v = 0; v < N; ++v) values[v] = load(sums + (r * N + v) * kLanes);
-              ending.finish(values, pixels[row + r], channel);
-            }
+            multiply<T, N>(rows + row, taps, most, first, depth, weights, ahead, sums);
+            ending.template finish<N>(sums, pixels + row, count, channel);
           }
         });
     };
@@ -170,7 +177,7 @@ void winograd(const Layer& layer, Launch launch) {
   const int64_t sum_plane = most * std::min<int64_t>(kPanel, out.channels) + 16;
   const std::vector<char> zeros(row_bytes);
 
-  for_blocks(launch.images * down * across, most, out.channels, launch.threads, [&] {
+  for_blocks(layer, launch.images * down * across, most, launch.threads, [&] {
     char* tiles = workspace(P * (plane + 4 * sum_plane + 8 * most));
     auto* sums = reinterpret_cast<float*>(tiles + P * plane);
     auto* rows = reinterpret_cast<const char**>(sums + P * sum_plane);
@@ -192,9 +199,10 @@ void winograd(const Layer& layer, Launch launch) {
                                });
                        });
 
-      for (int64_t channel = block.begin; channel < block.end; channel += kPanel)
-        with_registers(block.end - channel, [&](auto registers) {
+      for (int64_t channel = block.begin, width; channel < block.end; channel += width)
+        with_registers(width = panel_width(layer, channel, block.end), [&](auto registers) {
           constexpr int N = registers, R = kRows<N>, W = N * kLanes;
+          const int64_t first = first_word(layer, channel, depth);
           const float* weights = layer.weight.floats() + channel * P * depth;
           Cursor at = start;
           for (int64_t position = 0, tile = 0; position < P; ++position, weights += depth * W) {
@@ -206,7 +214,7 @@ void winograd(const Layer& layer, Launch launch) {
             }
             Ahead ahead = spread<N>(weights + depth * W, block.count);
             for (int64_t row = 0; row < block.count; row += R)
-              multiply<T, N>(rows + position * most + row, 1, 0, depth, weights, ahead,
+              multiply<T, N>(rows + position * most + row, 1, 0, first, depth, weights, ahead,
                              sums + position * sum_plane + row * W);
           }
           at = start;
@@ -220,14 +228,10 @@ void winograd(const Layer& layer, Launch launch) {
                   },
                   [&](int y, int x, Floats value) { values[y][x][v] = value; });
             for (int64_t y = 0; y < std::min<int64_t>(S, out.height - S * at.y); ++y) {
-              auto pixel = ending.at(at.image, S * at.y + y, S * at.x);
-              for (int64_t x = 0; x < std::min<int64_t>(S, out.width - S * at.x); ++x) {
-                Floats own[N];
-                ADVFAST_UNROLL
-                for (int v = 0; v < N; ++v) own[v] = values[y][x][v];
-                ending.finish(own, pixel, channel);
-                pixel = ending.right(pixel);
-              }
+              Pixel pixels[S] = {ending.at(at.image, S * at.y + y, S * at.x)};
+              for (int x = 1; x < S; ++x) pixels[x] = ending.right(pixels[x - 1]);
+              ending.template finish<N>(reinterpret_cast<const float*>(values[y]), pixels,
+                                        std::min<int64_t>(S, out.width - S * at.x), channel);
             }
           }
         });
@@ -244,8 +248,8 @@ void pack_weights(const Layer& layer, int threads) {
   const auto strides = layer.weight_strides;
   parallel_for(channels / kLanes, threads, [&](int64_t begin, int64_t end) {
     for (int64_t channel = begin * kLanes; channel < end * kLanes; channel += kLanes) {
-      const int64_t panel = channel / kPanel * kPanel, lanes = layer.outputs - channel;
-      const int64_t width = std::min<int64_t>(kPanel, channels - panel);
+      const int64_t panel = channel - (layer.group ? channel % layer.group : channel) % kPanel;
+      const int64_t width = panel_width(layer, panel, channels), lanes = layer.outputs - channel;
       const auto get = [&](int64_t input, int64_t y, int64_t x) {
         if (input >= layer.inputs) return Floats{};
         return gather(layer.weight.floats() + channel * strides[0] + input * strides[1] +

@@ -1,4 +1,4 @@
-// The layers that memory limits rather than arithmetic: scaling, pools, padding and batch norm.
+// The layers that memory limits rather than arithmetic: scaling, pools, padding and norms.
 #include <cmath>
 
 #include "layers/registers.h"
@@ -58,10 +58,131 @@ void each(const Layer& layer, Launch launch, Value value) {
 }
 
 template <class T>
+void scale_and_activate(const Layer& layer, Launch launch) {
+  const Map& out = layer.out;
+  const float* factors = layer.weight.floats();
+  parallel_for(
+      launch.images * out.height * out.width, launch.threads, [&](int64_t begin, int64_t end) {
+        auto* values = reinterpret_cast<float*>(workspace(4 * out.channels));
+        for (Cursor at(begin, out.height, out.width); begin < end; ++begin, at.advance()) {
+          const char* in = layer.in.at(at.image, at.y, at.x);
+          for (int64_t c = 0; c < out.channels; c += kLanes)
+            store(values + c,
+                  !in ? Floats{} : read<T>(in, c) * (factors ? load(factors + c) : splat(1)));
+          const Pixel pixel = Ending<T>{layer}.at(at.image, at.y, at.x);
+          activate<kLevel>(layer, launch.bf16, values, &pixel, 1, 0, out.channels);
+        }
+      });
+}
+
+template <class T>
 void scale(const Layer& layer, Launch launch) {
+  if (layer.activation > Activation::relu) return scale_and_activate<T>(layer, launch);
   each<T>(layer, launch, [factors = layer.weight.floats()](const char* in, const char*, int64_t c) {
     if (!in) return Floats{};
     return factors ? read<T>(in, c) * load(factors + c) : read<T>(in, c);
+  });
+}
+
+template <class T>
+void multiply(const Layer& layer, Launch launch) {
+  each<T>(layer, launch,
+          [](const char* a, const char* b, int64_t c) { return read<T>(a, c) * read<T>(b, c); });
+}
+
+template <class T>
+void total(const Layer& layer, Launch launch) {
+  const Map &in = layer.in, &other = layer.other;
+  const int64_t registers = in.channels / kLanes;
+  parallel_for(launch.images * registers, launch.threads, [&](int64_t begin, int64_t end) {
+    const Ending<T> ending{layer};
+    auto* sums = reinterpret_cast<float*>(workspace(4 * in.channels));
+    for (int64_t image = begin / registers; image * registers < end; ++image) {
+      const int64_t first = std::max<int64_t>(begin - image * registers, 0) * kLanes;
+      const int64_t last = std::min(end - image * registers, registers) * kLanes;
+      std::fill(sums + first, sums + last, 0.f);
+      for (int64_t y = 0; y < in.height; ++y)
+        for (int64_t c = first; c < last; c += kLanes) {
+          const char *a = in.at(image, y, 0), *b = other.at(image, y, 0);
+          Floats sum{};
+          for (int64_t x = 0; x < in.width; ++x, a += in.x, b += other.x)
+            sum += b ? read<T>(a, c) * read<T>(b, c) : read<T>(a, c);
+          store(sums + c, load(sums + c) + sum);
+        }
+      for (int64_t c = first; c < last; c += kLanes) {
+        Floats values[1] = {load(sums + c) * float(layer.factor)};
+        ending.finish(values, ending.at(image, 0, 0), c);
+      }
+    }
+  });
+}
+
+template <class T>
+void gather_runs(const Layer& layer, Launch launch) {
+  const int64_t run = layer.inputs, runs = layer.outputs / run, channels = layer.out.channels;
+  fill<T>(layer, launch, [&](int64_t image, int64_t y) {
+    auto* pixel = reinterpret_cast<T*>(workspace(channels * sizeof(T)));
+    const Place* row =
+        reinterpret_cast<const Place*>(layer.table.data) + y * layer.out.width * runs;
+    return [=, in = layer.in.at(image, 0, 0), pitch = layer.in.x](int64_t x) {
+      std::fill_n(pixel, channels, T{});
+      for (int64_t i = 0; i < runs; ++i) {
+        const Place place = row[x * runs + i];
+        if (place.pixel < 0) continue;
+        const T* from = reinterpret_cast<const T*>(in + place.pixel * pitch) + place.channel;
+        if (run == 1)
+          pixel[i] = *from;
+        else
+          std::memcpy(pixel + i * run, from, run * sizeof(T));
+      }
+      return [=](int64_t c) { return read(pixel + c); };
+    };
+  });
+}
+
+// The mean of term(c) over `count` channels, which leaves out the padding.
+template <class Term>
+ADVFAST_INLINE float channel_mean(int64_t count, const Term& term) {
+  Floats even{}, odd{};
+  int64_t c = 0;
+  for (; c + 2 * kLanes <= count; c += 2 * kLanes) even += term(c), odd += term(c + kLanes);
+  for (; c < count; c += kLanes)
+    even += keep((1 << std::min<int64_t>(count - c, kLanes)) - 1, term(c));
+  return across(even + odd, kPlus) * (1.f / count);
+}
+
+// `moments` takes the mean and the inverse of the deviation.
+template <class T>
+void layer_norm(const Layer& layer, Launch launch) {
+  fill<T>(layer, launch, [&](int64_t image, int64_t y) {
+    return [&, image, y, factors = layer.weight.floats(), count = layer.outputs](int64_t x) {
+      const char* in = layer.in.at(image, y, x);
+      const float mean = channel_mean(count, [=](int64_t c) { return read<T>(in, c); });
+      const auto centred = [=](int64_t c) { return read<T>(in, c) - mean; };
+      const float variance =
+          channel_mean(count, [=](int64_t c) { return centred(c) * centred(c); });
+      const float inverse = 1 / std::sqrt(variance + float(layer.eps));
+      if (auto* moments = reinterpret_cast<float*>(layer.moments.at(image, y, x)))
+        moments[0] = mean, moments[1] = inverse;
+      return [=](int64_t c) { return centred(c) * inverse * load(factors + c); };
+    };
+  });
+}
+
+template <class T>
+void layer_denorm(const Layer& layer, Launch launch) {
+  fill<T>(layer, launch, [&](int64_t image, int64_t y) {
+    return [&, image, y, factors = layer.weight.floats(), count = layer.outputs](int64_t x) {
+      const char *in = layer.in.at(image, y, x), *input = layer.other.at(image, y, x);
+      const auto* moments = reinterpret_cast<const float*>(layer.moments.at(image, y, x));
+      const float mean = moments[0], inverse = moments[1];
+      const auto grad = [=](int64_t c) { return read<T>(in, c) * load(factors + c); };
+      const auto centred = [=](int64_t c) { return read<T>(input, c) - mean; };
+      const float shift = channel_mean(count, grad);
+      const float slope =
+          channel_mean(count, [=](int64_t c) { return grad(c) * centred(c); }) * inverse * inverse;
+      return [=](int64_t c) { return (grad(c) - shift - slope * centred(c)) * inverse; };
+    };
   });
 }
 
@@ -369,6 +490,11 @@ void pointwise<kLevel>(const Layer& layer, Launch launch) {
   with_type(launch, [&]<class T>(T) {
     switch (layer.kind) {
       case Kind::scale: return scale<T>(layer, launch);
+      case Kind::multiply: return multiply<T>(layer, launch);
+      case Kind::total: return total<T>(layer, launch);
+      case Kind::gather: return gather_runs<T>(layer, launch);
+      case Kind::layer_norm: return layer_norm<T>(layer, launch);
+      case Kind::layer_denorm: return layer_denorm<T>(layer, launch);
       case Kind::pool: return (layer.average ? pool<T, true> : pool<T, false>)(layer, launch);
       case Kind::unpool: return (layer.average ? unpool<T, true> : unpool<T, false>)(layer, launch);
       case Kind::reflect: return reflect<T>(layer, launch);

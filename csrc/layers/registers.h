@@ -16,6 +16,10 @@
 #define ADVFAST_UNROLL _Pragma("GCC unroll 16")
 
 namespace advfast {
+
+template <>
+void activate<kLevel>(const Layer&, bool, const float*, const Pixel*, int64_t, int64_t, int64_t);
+
 namespace {
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -83,6 +87,40 @@ ADVFAST_INLINE Floats read(const char* pixel, int64_t channel) {
   return read(reinterpret_cast<const T*>(pixel) + channel);
 }
 
+// e^x, as exact as T is. It is zero below -80, so that its products are seldom subnormal.
+template <class T>
+ADVFAST_INLINE Floats exponential(Floats x) {
+  constexpr float kRound = 0x1.8p23f + 127;  // adding it leaves a biased exponent in the low bits
+  x = x > 80.f ? splat(80) : x;
+  const Floats shifted = x * 1.44269504f + kRound, n = shifted - kRound;
+  Floats r, series;
+  if constexpr (sizeof(T) == 2) {
+    r = x - n * .693147181f;
+    series = 1.f + r * (1.00019f + r * (.50394f + r * .16567f));
+  } else {
+    r = x - n * .693359375f + n * 2.12194440e-4f;
+    series =
+        1.f +
+        r * (1.f + r * (.49999994f +
+                        r * (.16666521f + r * (.04166839f + r * (.00836871f + r * .00138146f)))));
+  }
+  return x < -80.f ? Floats{} : series * Floats(Mask(shifted) << 23);
+}
+
+// Folds the lanes in halves.
+template <class Join>
+ADVFAST_INLINE float across(Floats value, Join join) {
+  using Four = float __attribute__((vector_size(16)));
+  Four parts[kLanes / 4];
+  std::memcpy(parts, &value, sizeof value);
+  Four four = join(parts[0], parts[1]);
+  if constexpr (kLanes == 16) four = join(four, join(parts[kLanes / 4 - 2], parts[kLanes / 4 - 1]));
+  return join(join(four[0], four[2]), join(four[1], four[3]));
+}
+
+constexpr auto kPlus = [](auto a, auto b) { return a + b; };
+constexpr auto kLarger = [](auto a, auto b) { return a > b ? a : b; };
+
 // `count` floats that lie `stride` apart, then zeros.
 ADVFAST_INLINE Floats gather(const float* from, int64_t stride, int64_t count) {
   if (stride == 1 && count >= kLanes) return load(from);
@@ -148,24 +186,21 @@ ADVFAST_INLINE void fetch(const Map& map, int64_t image, int64_t top, int64_t le
 // The steps that end a layer, done while its values are still in registers.
 template <class T>
 struct Ending {
-  struct Pixel {
-    char *out, *add, *gate, *signs;
-  };
-
   const Layer& layer;
   const float* const bias = layer.bias.floats();
-  const bool relu = layer.relu;
+  const bool relu = layer.activation == Activation::relu, bit_gate = layer.bit_gate;
+  const bool curved = layer.activation > Activation::relu;
   const int64_t out_x = layer.out.x, add_x = layer.add.x, gate_x = layer.gate.x,
-                signs_x = layer.signs.x;
+                slopes_x = layer.slopes.x;
 
   // An absent map has no strides, so its pointer stays null.
   ADVFAST_INLINE Pixel at(int64_t image, int64_t y, int64_t x) const {
     return {layer.out.at(image, y, x), layer.add.at(image, y, x), layer.gate.at(image, y, x),
-            layer.signs.at(image, y, x)};
+            layer.slopes.at(image, y, x)};
   }
 
   ADVFAST_INLINE Pixel right(const Pixel& pixel) const {
-    return {pixel.out + out_x, pixel.add + add_x, pixel.gate + gate_x, pixel.signs + signs_x};
+    return {pixel.out + out_x, pixel.add + add_x, pixel.gate + gate_x, pixel.slopes + slopes_x};
   }
 
   // Starts to fetch what `finish` will touch.
@@ -175,9 +210,26 @@ struct Ending {
     for (size_t byte = 0; byte < N * kLanes * sizeof(T); byte += 64) {
       __builtin_prefetch(pixel.out + channel * sizeof(T) + byte);
       if (pixel.add) __builtin_prefetch(pixel.add + channel * sizeof(T) + byte);
+      if (curved && pixel.slopes) __builtin_prefetch(pixel.slopes + channel * sizeof(T) + byte);
+      if (!bit_gate && pixel.gate) __builtin_prefetch(pixel.gate + channel * sizeof(T) + byte);
     }
   }
 
+  // For `count` pixels, with N registers of `sums` each.
+  template <int N>
+  ADVFAST_INLINE void finish(const float* sums, const Pixel* pixels, int64_t count,
+                             int64_t channel) const {
+    if (curved)
+      return activate<kLevel>(layer, sizeof(T) == 2, sums, pixels, count, channel, N * kLanes);
+    for (int64_t r = 0; r < count; ++r) {
+      Floats values[N];
+      ADVFAST_UNROLL
+      for (int v = 0; v < N; ++v) values[v] = load(sums + (r * N + v) * kLanes);
+      finish(values, pixels[r], channel);
+    }
+  }
+
+  // Unless `curved`.
   template <int N>
   ADVFAST_INLINE void finish(Floats (&values)[N], const Pixel pixel, int64_t channel) const {
     if (bias) {
@@ -192,14 +244,17 @@ struct Ending {
       ADVFAST_UNROLL
       for (int v = 0; v < N; ++v) {
         const Bits positive = above(values[v], Floats{});  // or NaN, which stays
-        if (pixel.signs) reinterpret_cast<Bits*>(pixel.signs + (channel >> 3))[v] = positive;
+        if (pixel.slopes) reinterpret_cast<Bits*>(pixel.slopes + (channel >> 3))[v] = positive;
         values[v] = keep(positive, values[v]);
       }
     }
-    if (pixel.gate) {
+    if (bit_gate) {
       ADVFAST_UNROLL
       for (int v = 0; v < N; ++v)
         values[v] = keep(reinterpret_cast<const Bits*>(pixel.gate + (channel >> 3))[v], values[v]);
+    } else if (pixel.gate) {
+      ADVFAST_UNROLL
+      for (int v = 0; v < N; ++v) values[v] *= read<T>(pixel.gate, channel + v * kLanes);
     }
     ADVFAST_UNROLL
     for (int v = 0; v < N; ++v)

@@ -27,8 +27,21 @@ MODELS = {
         [16, "M", 32, 32, "M"], 10, mlp_ratio=0.5, norm_layer=nn.BatchNorm2d
     ),
     "vit": lambda: timm.models.VisionTransformer(32, 8, embed_dim=48, depth=2, num_heads=2),
+    "torchvision vit": lambda: with_head(torchvision.models.VisionTransformer(32, 8, 1, 2, 32, 64)),
+    "swin": lambda: timm.models.SwinTransformer(
+        32, 2, embed_dim=24, depths=(2, 2), num_heads=(1, 2), window_size=3
+    ),
+    "convnext": lambda: timm.models.ConvNeXt(
+        depths=(1,) * 4, dims=(24, 32, 40, 48), ls_init_value=0.5
+    ),
     "efficientnet": lambda: timm.create_model("test_efficientnet"),
 }
+
+
+def with_head(model):
+    """Its own starts at zero."""
+    model.heads.head.reset_parameters()
+    return model
 
 
 def small():
@@ -67,8 +80,8 @@ def test_architectures(name):
     model, x = with_statistics(MODELS[name]()).eval(), torch.randn(3, 3, 32, 32)
     frozen = freeze(model)
     assert_same(frozen, model, x)
-    if extension.has_layers(False) and name != "torchvision densenet":  # whose growth is 12
-        assert torch_layers(frozen, x) == ({"conv2d"} if name == "efficientnet" else set())
+    if extension.has_layers(False):
+        assert not torch_layers(frozen, x)
     exact, narrow = model(x), freeze(model, dtype=torch.bfloat16)(x)
     with torch.autocast("cpu"):
         assert (narrow - exact).norm() < 2 * (model(x) - exact).norm()

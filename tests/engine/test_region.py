@@ -18,6 +18,10 @@ from advfast.native import extension
 from advfast.ops.precision import autocast
 
 CPU = torch.device("cpu")
+ACTIVATIONS = [
+    nn.ReLU6, nn.LeakyReLU, nn.Hardsigmoid, nn.Hardswish, nn.Sigmoid, nn.SiLU, nn.GELU,
+    partial(nn.GELU, "tanh"),
+]  # fmt: skip
 
 
 @pytest.fixture(params=["avx2", "avx512", "avx512 bf16"])
@@ -38,8 +42,11 @@ def threads():
     torch.set_num_threads(before)
 
 
-def random_layer(draw, channels):
-    outputs, kind = draw.choice([3, 16, 16, 32, 40, 48, 80, 144]), draw.randrange(12)
+def random_layer(draw, channels, training):
+    outputs, kind = (
+        draw.choice([3, 16, 16, 32, 40, 48, 80, 144]),
+        draw.randrange(12 if training else 17),
+    )
     kernel, stride = draw.choice([1, 2, 3, 5, (1, 3), (4, 1)]), draw.choice([1, 1, 2, 3, (1, 2)])
     if kind < 2:
         gap = draw.choice([1, 2]) if stride == 1 else 1
@@ -58,10 +65,23 @@ def random_layer(draw, channels):
         return nn.MaxPool2d(draw.choice([2, 3]), stride, draw.randrange(2), 1, False, outputs < 32)
     if kind == 8:
         return nn.AvgPool2d(draw.choice([2, 3]), stride, draw.randrange(2))
+    if kind in (12, 13):
+        kernel, gap = draw.choice([kernel, 3, 5, 7]), draw.choice([1, 1, 2]) if stride == 1 else 1
+        return nn.Conv2d(channels, channels, kernel, stride, draw.randrange(4), gap, channels)
+    if kind == 14:
+        groups = draw.choice([n for n in (2, 3, 4, 5, 6, 9, 1) if channels % n == 0])
+        outputs = groups * draw.choice([4, 8, 16, 24])
+        return nn.Conv2d(channels, outputs, draw.choice([3, kernel]), stride, 1, groups=groups)
+    if kind > 10:
+        return draw.choice(ACTIVATIONS)()
     return nn.ReflectionPad2d((1, 1, 2, 2)) if kind == 9 else nn.ReLU()
 
 
-def random_network(seed):
+def excited(x):
+    return x * x.mean((2, 3), keepdim=True).sigmoid()
+
+
+def random_network(seed, training=False):
     """With an input for it. Values are reused, summed and concatenated at will."""
     draw, root, graph = random.Random(seed), nn.Module(), fx.Graph()
     shape = draw.choice([3, 6, 16, 32]), *draw.sample(range(*draw.choice([(7, 16), (17, 22)])), 2)
@@ -75,19 +95,29 @@ def random_network(seed):
         if len(values) > 1 and node.op == "placeholder":
             continue
         if kind in (0, 1):
-            other = draw.choice([n for n in alike if values[n].shape == value.shape])
-            function, args = torch.add, (node, other)
+            others = alike[1:] if value.shape[1] < 16 else alike  # autocast adds images in fp32
+            other = draw.choice([n for n in others if values[n].shape == value.shape] or [node])
+            function, args = (
+                draw.choice(
+                    [torch.add, torch.add, torch.add if other is node else torch.sub, torch.mul]
+                ),
+                (node, other),
+            )
         elif kind in (2, 3) and value.shape[1] % 16 == 0:
             parts = [n for n in alike if values[n].shape[1] % 16 == 0 and n.target != torch.cat]
             function, args = torch.cat, ([*parts[: draw.randrange(4)], node], 1)
         elif kind == 4:
             function, args = draw.choice(
-                [(cropped, (node, draw.choice(list(values)))), (F.relu, (node,))]
+                [
+                    (cropped, (node, draw.choice(list(values)))),
+                    (F.relu, (node,)),
+                    (excited, (node,)),
+                ]
             )
         if function:
             values[graph.call_function(function, args)] = function(*fx.map_arg(args, values.get))
             continue
-        layer = random_layer(draw, value.shape[1])
+        layer = random_layer(draw, value.shape[1], training)
         if len(values) == 1 and not isinstance(layer, nn.Conv2d):
             continue
         try:
@@ -127,7 +157,8 @@ def under(dtype, function):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_frozen_graphs(seed, dtype):
+def test_frozen_graphs(seed, dtype, threads):
+    threads(1 + seed % 3)
     network, x = random_network(seed)
     frozen = freeze(network.eval(), dtype=dtype)
     actual = results(frozen, x.float())
@@ -141,12 +172,12 @@ def test_frozen_graphs(seed, dtype):
 @pytest.mark.parametrize("seed", range(20, 40))
 def test_graphs_in_training(seed, dtype, threads):
     threads(1 + seed % 3)
-    network, x = random_network(seed)
+    network, x = random_network(seed, training=True)
     if seed % 2:
         network.to(memory_format=torch.channels_last)
     plain, exact = copy.deepcopy(network), copy.deepcopy(network).double()
     actual = results(under(dtype, lambda x: fused(network, x)), x.float(), [*network.parameters()])
-    assert "_Function" in actual[-3].grad_fn.name()
+    assert any("_Function" in y.grad_fn.name() for y in actual[:-2])
     assert_as_exact(
         [*actual, *network.buffers()],
         [*results(under(dtype, plain), x.float(), [*plain.parameters()]), *plain.buffers()],
@@ -177,7 +208,7 @@ def test_extreme_convolutions(layer, count, dtype, threads):
 
 
 def test_an_image_gives_the_same_bits_in_any_batch_on_any_threads(dtype, threads, monkeypatch):
-    monkeypatch.setattr("advfast.engine.region._PIECE_BYTES", 60_000)  # uneven pieces
+    monkeypatch.setattr("advfast.engine.program._MOST_BYTES", 60_000)  # uneven pieces
     layers = [nn.Conv2d(3, 32, 3, 2), nn.ReLU(), nn.Conv2d(32, 528, 3), nn.ReLU()]
     frozen = freeze(nn.Sequential(*layers, nn.Conv2d(528, 528, 1), nn.MaxPool2d(2)), dtype=dtype)
     x = torch.rand(11, 3, 13, 19, requires_grad=True)

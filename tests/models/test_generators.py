@@ -43,7 +43,8 @@ def test_fused_training_follows_torch(network, size):
             model.zero_grad()
             outputs[-1].square().mean().backward()
         torch.testing.assert_close(*outputs, atol=1e-3, rtol=1e-3)
-        assert ("_Function" in outputs[0].grad_fn.name()) == extension.has_layers(False)
+        uncropped = outputs[0] if outputs[0]._base is None else outputs[0]._base
+        assert ("_Function" in uncropped.grad_fn.name()) == extension.has_layers(False)
         grads = [torch.cat([p.grad.flatten() for p in m.parameters()]) for m in (ours, theirs)]
         assert (grads[0] - grads[1]).norm() < 2e-2 * grads[1].norm()
         with torch.no_grad():  # the next step must see new weights
