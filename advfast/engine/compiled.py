@@ -41,6 +41,7 @@ class Compiled:
         if not any(node.name in _WORTHWHILE for node in traced.nodes):
             raise Untraceable("it has no convolution or linear layer to speed up")
         self._simple, self._dtype, self._arena = simplify(traced), dtype, arena
+        self.branches = traced.branches
         self._lowers = device.type == "cpu" and has_layers(dtype)
         self.verified: set[bool] = set()  # with a gradient, and without
         self._orders: list[tuple[int, ...] | None] = []

@@ -53,6 +53,8 @@ def check_writes(graph: Graph) -> None:
         if writes_in_place(node):
             if isinstance(owner, Tensor):
                 raise Untraceable(f"{node.name} changes a tensor that outlives the call")
+            if owner in graph.inputs and graph.branches:  # its own code may have to start again
+                raise Untraceable(f"it branches on a size, and {node.name} changes its input")
             if owner in uncertain:
                 raise Untraceable(f"{node.name} works in place on what may be a view or a copy")
         if node.name in _VIEW_OR_COPY:

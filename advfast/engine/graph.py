@@ -15,6 +15,15 @@ class Untraceable(Exception):
     """No graph is known to equal this module. The message says why."""
 
 
+class Diverged(ValueError):
+    """A size is not the one that the module's code branched on."""
+
+
+def expect(actual: Any, expected: Any) -> None:
+    if actual != expected:
+        raise Diverged(f"the module branched on {expected}, which is now {actual}")
+
+
 @dataclass(frozen=True)
 class MethodCall:
     """Calls the method of its first argument."""
@@ -80,6 +89,11 @@ class Graph:
     def uses(self) -> Counter[Node]:
         """How often each value is read, the output included."""
         return Counter(nodes_in([self.output, *((node.args, node.kwargs) for node in self.nodes)]))
+
+    @cached_property
+    def branches(self) -> bool:
+        """Whether it holds only for some sizes, and may raise `Diverged`."""
+        return any(node.target is expect for node in self.nodes)
 
     def rewrite(self, rule: Callable[[Node], Node]) -> "Graph":
         """`rule` gets a copy of each node in turn, and returns it, a new node or an earlier one."""

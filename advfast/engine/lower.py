@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from advfast.engine.attention import Scores
 from advfast.engine.builder import Builder
 from advfast.engine.effects import writes_in_place
-from advfast.engine.graph import Graph, MethodCall, Node
+from advfast.engine.graph import Graph, MethodCall, Node, expect
 from advfast.engine.plan import Unsupported, require
 from advfast.engine.rules import LAYER_RULES, RULES
 from advfast.engine.symbols import is_constant, unpack
@@ -149,7 +149,11 @@ class Lowering:
             require(not (writes_in_place(node) or self._builder.training))
         else:
             in_python = getattr(target, "__module__", None) in _PYTHON
-            pure = in_python or target in (unpack, traced_assert) or isinstance(target, MethodCall)
+            pure = (
+                in_python
+                or target in (unpack, expect, traced_assert)
+                or isinstance(target, MethodCall)
+            )
             require(pure or node.name in _FACTORIES)
             require(not (writes_in_place(node) and type(args[0]) is list))
         result = Node(target, args, kwargs).run({})

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from advfast.engine.compiled import Compiled, is_channels_last
-from advfast.engine.graph import Untraceable
+from advfast.engine.graph import Diverged, Untraceable
 from advfast.engine.guards import same_items
 from advfast.engine.program import Arena
 from advfast.engine.region import has_layers
@@ -42,6 +42,7 @@ class Part:
         self._lock = threading.Lock()
         self._choices: dict[Hashable, Compiled | str] = {}  # or why there is no graph
         self._outdated = 0
+        self._branches = False  # whether each size of input needs its own graph
         self._children: list[nn.Module] = []
         self._stretches: list[nn.Module | Part] = []
         self.whole = False  # whether the last call ran as one graph
@@ -57,25 +58,30 @@ class Part:
         )
         dtype = torch.get_autocast_dtype(device.type) if autocast else torch.float32
         signature = repr(map_leaves(_described, (args, kwargs))), dtype, has_layers(dtype)
+        reason = ""
         try:
             with self._lock:
                 compiled = self._choose(signature, (args, kwargs), inputs, dtype)
+            if compiled:
+                self.whole = True
+                return compiled(*inputs)
         except Untraceable as error:
-            compiled, reason = None, str(error)
-        else:
-            reason = ""
-        self.whole = compiled is not None
-        if compiled:
-            return compiled(*inputs)
+            reason = str(error)
+        except Diverged:
+            reason = "it branches on the batch's size, on a type, or on a size that values decide"
+        self.whole = False
         result = self._own_code(args, kwargs)
         if reason:  # only now, as the fault may have been this one input's
-            self._choices[signature] = reason
+            self._choices[self._key(signature, inputs)] = reason
         return result
+
+    def _key(self, signature: Hashable, inputs: list[Tensor]) -> Hashable:
+        return signature, self._branches and tuple(x.shape[1:] for x in inputs)
 
     def _choose(
         self, signature: Hashable, call: Any, inputs: list[Tensor], dtype: torch.dtype
     ) -> Compiled | None:
-        choice = self._choices.get(signature)
+        choice = self._choices.get(self._key(signature, inputs))
         if isinstance(choice, str) or (choice is None and len(self._choices) >= _SIGNATURES):
             return None
         gradient = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
@@ -98,7 +104,8 @@ class Part:
                 choice.renew()
             if gradient not in choice.verified:
                 choice.verify(partial(self._reference, call), inputs, gradient)
-        self._choices[signature] = choice
+        self._branches |= choice.branches
+        self._choices[self._key(signature, inputs)] = choice
         return choice
 
     def _reference(self, call: Any, *inputs: Tensor) -> Any:

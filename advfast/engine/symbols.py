@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from advfast.engine.graph import MethodCall, Node, Untraceable
+from advfast.engine.graph import MethodCall, Node, Untraceable, expect
 from advfast.torch_internals import traced_assert
 from advfast.trees import leaves, map_leaves
 
@@ -48,8 +48,11 @@ def unpack(values: Any, count: int) -> tuple[Any, ...]:
 
 
 class Recorder:
-    def __init__(self) -> None:
+    """`example(nodes)` is the value of the last of these nodes, for the input at hand."""
+
+    def __init__(self, example: Callable[[list[Node]], Any]) -> None:
         self.nodes: list[Node] = []
+        self._example = example
         self._formatted = False  # a symbol is in some text, which is fit only for a message
 
     def record(self, target: Any, *args: Any, **kwargs: Any) -> "Symbol":
@@ -58,6 +61,15 @@ class Recorder:
         symbols = [leaf for leaf in leaves((args, kwargs)) if type(leaf) is Symbol]
         self.nodes.append(node := Node(target, *self.resolved((args, kwargs))))
         return Symbol(self, node, _gives_tensor(node, [symbol._is_tensor for symbol in symbols]))
+
+    def decide(self, question: Callable[[Any], Any], symbol: "Symbol") -> Any:
+        """The answer for a size, which the graph will check at every call."""
+        if symbol._is_tensor is not False:
+            raise Untraceable("it branches on a value")
+        asked = self.record(question, symbol)
+        answer = self._example(self.nodes)
+        self.record(expect, asked, answer)
+        return answer
 
     def resolved(self, tree: Any) -> Any:
         """With nodes and the module's tensors in place of symbols."""
@@ -110,13 +122,13 @@ class Symbol:
         raise Untraceable(f"it sets a tensor's .{name}")
 
     def __iter__(self) -> Iterator["Symbol"]:
-        """Only for `a, b = symbol`, whose bytecode tells how many items there must be."""
+        """For `a, b = symbol`, the bytecode tells how many items there must be."""
         frame = sys._getframe(1)
         step = next(
             (i for i in dis.get_instructions(frame.f_code) if i.offset == frame.f_lasti), None
         )
         if step is None or step.opname != "UNPACK_SEQUENCE":
-            raise Untraceable("it loops over a tensor or a shape")
+            return iter([self[index] for index in range(self.__len__())])  # type: ignore[index]
         items: Any = self._recorder.record(unpack, self, step.argval)
         return iter([items[index] for index in range(step.argval)])
 
@@ -124,11 +136,19 @@ class Symbol:
         self._recorder._formatted = True
         return _UNKNOWN_TEXT
 
-    def _decide(self, *_: Any) -> NoReturn:
+    def __bool__(self) -> bool:
+        return self._recorder.decide(bool, self)
+
+    def __index__(self) -> int:
+        return self._recorder.decide(operator.index, self)
+
+    def __len__(self) -> int:
+        return self._recorder.decide(len, self)
+
+    def _refuse(self, *_: Any) -> NoReturn:
         raise Untraceable("it branches on a value or a size")
 
-    __bool__ = __index__ = __int__ = __float__ = __len__ = __contains__ = _decide
-    __hash__ = __str__ = __repr__ = _decide
+    __int__ = __float__ = __contains__ = __hash__ = __str__ = __repr__ = _refuse
 
 
 def _operator(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Symbol]:

@@ -14,17 +14,20 @@ import operator
 import sys
 import traceback
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache, partial, partialmethod
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 
+from advfast.engine.effects import check_frozen, check_writes, writes_in_place
 from advfast.engine.graph import Graph, Node, Untraceable
 from advfast.engine.guards import MISSING, Guards, items_of, same_items
 from advfast.engine.layers import cropped
 from advfast.engine.symbols import Recorder, Symbol, is_constant, is_instance, is_op
+from advfast.engine.verify import aside, made_up
 from advfast.torch_internals import hook_tables, member_tables, traced_assert
 from advfast.trees import leaves, map_leaves
 
@@ -41,6 +44,8 @@ _ANSWERS = {
     ("torch", "is_in_onnx_export"): False,
     ("torchvision", "_log_api_usage_once"): None,
 }
+# Their `try` blocks catch only the KeyError of a real dict.
+_TRUSTED = (Mapping.get, Mapping.__contains__)
 _REFUSED_BYTECODE = {
     "STORE_GLOBAL": "sets a global",
     "DELETE_GLOBAL": "deletes a global",
@@ -56,7 +61,9 @@ def trace(module: nn.Module, args: Any, kwargs: Any) -> tuple[Graph, Guards]:
 
     Raises `Untraceable`. The module is left as it was either way.
     """
-    sandbox, inputs = _Sandbox(), []
+    inputs: list[Node] = []
+    given = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    sandbox = _Sandbox(Recorder(partial(_example, inputs, given, {})))
 
     def argument(leaf: Any) -> Any:
         if not isinstance(leaf, Tensor):
@@ -80,6 +87,22 @@ def trace(module: nn.Module, args: Any, kwargs: Any) -> tuple[Graph, Guards]:
     raise Untraceable(reason)
 
 
+def _example(
+    inputs: list[Node], given: list[Tensor], values: dict[Node, Any], nodes: list[Node]
+) -> Any:
+    """Runs the nodes that `values` lacks, on made-up inputs, and gives the last one's value."""
+    if not values:
+        values.update(zip(inputs, map(torch.clone, made_up(given)), strict=True))
+    new = nodes[len(values) - len(inputs) :]
+    check_frozen(Graph(inputs, new, None))
+    if any(map(writes_in_place, new)) or any("out" in node.kwargs for node in new):
+        check_writes(Graph(inputs, nodes, None))
+    with aside(given[0].device), torch.no_grad():
+        for node in new:
+            values[node] = node.run(values)
+    return values[nodes[-1]]
+
+
 def _explained(error: Exception) -> str:
     reason = str(error) if isinstance(error, Untraceable) else f"tracing it raised {error!r:.200}"
     frames = traceback.walk_tb(error.__traceback__)
@@ -88,16 +111,24 @@ def _explained(error: Exception) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _bytecode_fault(code: CodeType, outer: frozenset[str]) -> str | None:
-    """What no stand-in would notice. `outer` names the variables of enclosing functions."""
+def _bytecode_fault(code: CodeType, outer: frozenset[str], functions: frozenset[str]) -> str | None:
+    """What no stand-in would notice.
+
+    `outer` names the variables of enclosing functions, and `functions` those that hold a function.
+    """
     for before, step in itertools.pairwise(dis.get_instructions(code)):
         if step.opname in _REFUSED_BYTECODE:
             return _REFUSED_BYTECODE[step.opname]
         if step.opname in ("STORE_DEREF", "DELETE_DEREF") and step.argval in outer:
             return "sets a nonlocal"
-        if step.opname == "IS_OP" and (before.opname, before.argval) != ("LOAD_CONST", None):
+        no_symbol = (before.opname, before.argval) == ("LOAD_CONST", None) or (
+            before.opname == "LOAD_DEREF" and before.argval in functions
+        )
+        if step.opname == "IS_OP" and not no_symbol:
             return "compares with `is`"
-    inner = (_bytecode_fault(x, outer) for x in code.co_consts if isinstance(x, CodeType))
+    inner = (
+        _bytecode_fault(x, outer, frozenset()) for x in code.co_consts if isinstance(x, CodeType)
+    )
     return next(filter(None, inner), None)
 
 
@@ -123,8 +154,8 @@ def _title(value: Any) -> str:
 
 
 class _Sandbox:
-    def __init__(self) -> None:
-        self.recorder, self.guards = Recorder(), Guards()
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder, self.guards = recorder, Guards()
         self.containers: list[tuple[Any, list[Any]]] = []  # with the items that they must keep
         self._admitted: dict[int, tuple[Any, Any]] = {}
 
@@ -168,8 +199,18 @@ class _Sandbox:
 
     def attribute(self, owner: Any, name: str) -> Any:
         """`getattr`, by Python's rules, but running no code outside the sandbox."""
+        own = self.guards.inherited(type(owner).__mro__, "__getattribute__")
+        if isinstance(own, FunctionType):
+            if hasattr(type(owner), "__getattr__"):
+                raise Untraceable(f"{_title(owner)} has its own __getattribute__")
+            return self.call(own, (self.admit(owner), name), {})
+        return self._plain_attribute(owner, name)
+
+    def _plain_attribute(self, owner: Any, name: str) -> Any:
         if name == "__class__":
             return self.admit(type(owner))
+        if name == "__dict__" and not isinstance(owner, type | ModuleType):
+            return self.admit(vars(owner))
         if isinstance(owner, ModuleType):
             getattr(owner, name)  # which may import it
             return self.admit(self.guards.item(vars(owner), name))
@@ -177,8 +218,6 @@ class _Sandbox:
         found = self.guards.inherited(classes, name)
         if isinstance(owner, type) and found is not MISSING:
             return self.bind(found, None, owner)
-        if isinstance(self.guards.inherited(classes, "__getattribute__"), FunctionType):
-            raise Untraceable(f"{_title(owner)} has its own __getattribute__")
         if not hasattr(type(found), "__set__"):
             own = self.guards.item(vars(owner), name) if hasattr(owner, "__dict__") else MISSING
             if own is not MISSING:
@@ -196,6 +235,8 @@ class _Sandbox:
 
     def bind(self, found: Any, instance: Any, kind: type) -> Any:
         """An attribute of the class `kind`, as `instance` has it."""
+        if found is object.__getattribute__ and instance is not None:
+            return partial(self._plain_attribute, instance)
         if isinstance(found, staticmethod):
             return self.admit(found.__func__)
         if isinstance(found, classmethod):
@@ -243,6 +284,8 @@ class _Sandbox:
         if function is isinstance:
             value, classes = map_leaves(_real, args[0]), map_leaves(_real, args[1])
             return is_instance(value, classes) if symbolic else isinstance(value, classes)
+        if function is type and len(args) == 1 and type(args[0]) is _StandIn:
+            return self.admit(type(_real(args[0])))
         if function is callable and not symbolic:
             return callable(_real(args[0]))
         if function in (nn.Sequential, nn.ModuleList):  # a slice of one
@@ -274,7 +317,10 @@ class _Sandbox:
 
     def _sandboxed(self, function: FunctionType) -> Callable[..., Any]:
         code = function.__code__
-        if fault := _bytecode_fault(code, frozenset(code.co_freevars)):
+        held = zip(code.co_freevars, function.__closure__ or (), strict=True)
+        functions = frozenset(name for name, x in held if type(x.cell_contents) is FunctionType)
+        fault = _bytecode_fault(code, frozenset(code.co_freevars), functions)
+        if fault and function not in _TRUSTED:
             raise Untraceable(f"{code.co_qualname} {fault}")
         cells = tuple(CellType(self.admit(self.guards.cell(x))) for x in function.__closure__ or ())
         names = _Globals(self, function.__globals__)

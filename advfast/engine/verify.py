@@ -4,7 +4,8 @@ The module is pure, or it would have no graph, so the extra calls leave no trace
 up, so that the verdict does not depend on which batch came first.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -25,15 +26,13 @@ def verify(
     module: Function, graph: Function, inputs: Sequence[Tensor], gradient: bool
 ) -> list[Any]:
     """The module's outputs, flat, for contiguous inputs like these. Raises `Untraceable`."""
-    device, draws = inputs[0].device, torch.Generator().manual_seed(0)
+    device = inputs[0].device
     with (
-        torch.random.fork_rng([device] if device.type == "cuda" else []),
+        aside(device),
         torch.set_grad_enabled(gradient),
         saved_tensors_hooks(Tensor.detach, lambda x: x),  # or a checkpoint around us would count
-        autocast(device, torch.float32),
-        ieee_fp32(),
     ):
-        probes = [_probe(x, inputs[0].shape[:1], draws) for x in inputs]
+        probes = made_up(inputs)
         before = _random_state(device)
         expected, expected_grads = _results(module, probes)
         if not torch.equal(before, _random_state(device)):
@@ -46,6 +45,20 @@ def verify(
     ):
         raise Untraceable("the tuned kernels gave another gradient")
     return expected
+
+
+@contextmanager
+def aside(device: torch.device) -> Iterator[None]:
+    """For a run in fp32 that leaves the random state as it was."""
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus), autocast(device, torch.float32), ieee_fp32():
+        yield
+
+
+def made_up(inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Like the first two rows of `inputs`."""
+    draws = torch.Generator().manual_seed(0)
+    return [_probe(x, inputs[0].shape[:1], draws) for x in inputs]
 
 
 def _probe(x: Tensor, batch: torch.Size, draws: torch.Generator) -> Tensor:

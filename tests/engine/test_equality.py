@@ -98,6 +98,23 @@ def writes_into_a_result(self, x):
     return y
 
 
+@pure
+def branches_on_a_size(self, x):
+    for _ in range(x.shape[2] // 4):
+        x = self.mix(x)
+    return self.body(x if x.size(3) > 5 else -x).reshape(*x.shape[:2], -1, x.size(3))
+
+
+@pure
+def branches_on_the_batch(self, x):
+    return self.body(x if x.size(0) == 2 else -x)
+
+
+@impure
+def branches_on_a_value(self, x):
+    return self.body(x if x[0, 0, 0, 0] > 0.1 else -x)
+
+
 @impure
 def reads_a_hooked_feature(self, x):
     return self.body(x) + self.feature
@@ -270,6 +287,15 @@ def test_it_says_what_it_accelerated_and_why_not_the_rest(habit):
         assert decisions[""].accelerated
     else:
         assert [decisions[name].accelerated for name in ("", "0", "1")] == [False, True, False]
+
+
+def test_an_input_is_changed_once_even_if_the_batch_takes_another_branch():
+    def habit(self, x):
+        x *= 2
+        return self.body(x if x.size(0) == 2 else -x)
+
+    model, x = Block(habit).eval(), torch.randn(3, 16, 6, 6)
+    assert_same(freeze(model), model, x, "no_grad")
 
 
 def test_a_reason_names_the_place():
