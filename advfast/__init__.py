@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from advfast.engine.frozen import freeze
+    from advfast.robustness import audit
 
-__all__ = ["freeze"]
+__all__ = ["audit", "freeze"]
+_HOMES = {"audit": "advfast.robustness", "freeze": "advfast.engine.frozen"}
 
 
 def __getattr__(name: str) -> Any:
     """Imports torch late, so that `advfast --help` answers at once."""
     if name in __all__:
-        return getattr(import_module("advfast.engine.frozen"), name)
+        return getattr(import_module(_HOMES[name]), name)
     raise AttributeError(f"module 'advfast' has no attribute {name!r}")

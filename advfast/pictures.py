@@ -1,5 +1,6 @@
 """Pictures of what an attack does."""
 
+import base64
 import io
 import textwrap
 from collections.abc import Sequence
@@ -7,7 +8,14 @@ from pathlib import Path
 
 from torch import Tensor
 
+from advfast.data.images import as_picture
 from advfast.storage import write_whole
+
+
+def png_base64(pixels: Tensor) -> str:
+    """(C, H, W) uint8 pixels as a PNG file."""
+    as_picture(pixels.permute(1, 2, 0).cpu().numpy()).save(file := io.BytesIO(), "PNG")
+    return base64.b64encode(file.getvalue()).decode()
 
 
 def save_grid(

@@ -31,6 +31,11 @@ runtime_assert: Callable[[Tensor, str], None] = _find("torch", "_assert_async", 
 traced_assert: Callable[[Any, str], None] | None = _find("torch", "_assert")
 
 
+def sets_grad_mode(function: Any) -> bool:
+    """Whether a function mode is being shown the start or the end of `no_grad` or the like."""
+    return getattr(function, "__name__", "") == "_set_grad_enabled"
+
+
 def ops_are_watched() -> bool:
     """Whether a dispatch mode, `torch.jit.trace` or `torch.func` needs to see each op."""
     return bool(_dispatch_modes() or _is_tracing() or _in_func_transform())

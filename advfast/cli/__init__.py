@@ -8,7 +8,7 @@ from contextlib import redirect_stdout
 
 import typer
 
-from advfast.cli import bench, crossmodal, retrieval, study, tools, transfer
+from advfast.cli import audit, bench, crossmodal, retrieval, study, tools, transfer
 from advfast.errors import InputError
 
 app = typer.Typer(
@@ -19,8 +19,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    tools.demo, transfer.train, transfer.generate, transfer.evaluate, study.study, study.report,
-    transfer.export, bench.bench, tools.doctor,
+    audit.audit, tools.demo, transfer.train, transfer.generate, transfer.evaluate, study.study,
+    study.report, transfer.export, bench.bench, tools.doctor,
 ):  # fmt: skip
     app.command()(command)
 app.command("import")(transfer.import_checkpoint)

@@ -241,6 +241,12 @@ class FrozenClassifier:
         twin._first, twin.classes = self._first + self.classes - classes, classes
         return twin
 
+    def in_dtype(self, dtype: torch.dtype) -> Self:
+        """The same model, computing in another type."""
+        twin = copy.copy(self)
+        twin.dtype, twin.network = dtype, Frozen(self.source, dtype)
+        return twin
+
     def scaled(self, factor: float) -> Self:
         """The same predictions, from logits that are `factor` times as large."""
         twin = copy.copy(self)

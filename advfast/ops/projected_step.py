@@ -60,12 +60,12 @@ def project(images: Tensor, clean: Tensor, eps: float, norm: str) -> Tensor:
     """Into the ball of radius `eps` around `clean`, and then into [0, 1]."""
     if norm == "linf":
         return images.clamp(clean - eps, clean + eps).clamp_(0, 1)
-    length = l2_norms(images - clean)
+    length = _l2_norms(images - clean)
     shrunk = clean + (images - clean) * torch.where(length > eps, eps / length, 1).to(images.dtype)
     return shrunk.clamp_(0, 1)
 
 
-def l2_norms(x: Tensor) -> Tensor:
+def _l2_norms(x: Tensor) -> Tensor:
     """Of each row, as (N, 1, ...) in float64, where the squares of a faint gradient survive."""
     return x.double().square().sum(tuple(range(1, x.dim())), keepdim=True).sqrt()
 
@@ -80,7 +80,7 @@ def reference(
         direction = grad.nan_to_num().sign()
     else:
         grad = grad.nan_to_num(0, 0, 0)
-        direction = (grad / l2_norms(grad).clamp(min=1e-300)).to(images.dtype)
+        direction = (grad / _l2_norms(grad).clamp(min=1e-300)).to(images.dtype)
     z = project(images + step[:, None] * direction, clean, eps, norm)
     return project(z + momentum[:, None] * (2 * images - previous - z), clean, eps, norm)
 

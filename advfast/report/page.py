@@ -1,4 +1,4 @@
-"""One self-contained HTML page for transfer and retrieval runs, and its tables as files."""
+"""One self-contained HTML page for audits and runs, and its tables as files."""
 
 import base64
 import os
@@ -10,6 +10,8 @@ from pathlib import Path
 from jinja2 import Environment, StrictUndefined
 
 from advfast.errors import InputError
+from advfast.report import audit
+from advfast.report.about import about_tables
 from advfast.report.plots import transfer_plots
 from advfast.report.retrieval import task_tables
 from advfast.report.tables import Table
@@ -18,6 +20,7 @@ from advfast.report.transfer import grouped, method_name, transfer_tables
 from advfast.results import read_result
 from advfast.retrieval.crossmodal.attack_folder import PICTURE, QUERIES, RESULTS
 from advfast.retrieval.crossmodal.results import AttackResult
+from advfast.robustness.results import RESULT, Audit, eps_text
 from advfast.storage import write_whole
 from advfast.training.run import METRICS, SETTINGS
 from advfast.transfer.evaluation.store import FOLDER, read_evaluations
@@ -30,7 +33,7 @@ _MARK = '<meta name="generator" content="advfast">'
 def report(
     *runs: str | Path, out: str | Path = "report.html", tables: str | Path | None = None
 ) -> list[Table]:
-    """Write the page for the runs, studies and stored evaluations in or below `runs`.
+    """Write the page for the audits, runs, studies and stored evaluations in or below `runs`.
 
     `tables` names a folder for each table as CSV, Markdown and LaTeX. An earlier report is
     replaced, and no other file is.
@@ -46,6 +49,9 @@ def report(
     logs = [Log.read(path.parent, names[path.parent]) for path in found if path.name == METRICS]
     logs = [log for log in logs if log.rows]
     attacks = [path for path in found if path.name == RESULTS]
+
+    audits = [read_result(path, Audit) for path in found if path.name == RESULT]
+    audited = [t for a in audits for t in (audit.accuracy_table(a), audit.attack_table(a))]
 
     summaries = summarise(evaluations)
     transfer = list(transfer_tables(summaries))
@@ -66,14 +72,16 @@ def report(
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
     page = environment.from_string(files(__package__).joinpath("page.jinja").read_text("utf-8"))
     html = page.render(
+        audits=audits, show=audit, eps_text=eps_text, about=about_tables(audits, evaluations),
         transfer=transfer, curves=list(transfer_plots(summaries)), examples=examples[:MAX_EXAMPLES],
         retrieval=retrieval, cost=cost, losses=list(loss_plots(logs)),
         pictures=[(names[p.parent], p.read_bytes()) for p in pictures if p.exists()][:MAX_EXAMPLES],
     )  # fmt: skip
     write_whole(out, html.encode(errors="replace"))
+    shown = [*audited, *transfer, *retrieval, *cost]
     if tables is not None:
-        _export([*transfer, *retrieval, *cost], Path(tables))
-    return [*transfer, *retrieval, *cost]
+        _export(shown, Path(tables))
+    return shown
 
 
 def _stored(root: Path) -> Iterator[Path]:
@@ -93,10 +101,9 @@ def _stored(root: Path) -> Iterator[Path]:
             and not (here != root and (here.parent / SETTINGS).exists())
         ):
             paths.append(here / METRICS)
-        if RESULTS in names:
-            paths.append(here / RESULTS)
+        paths += [here / name for name in (RESULTS, RESULT) if name in names]
     if not paths:
-        raise InputError(f"there is no run, study or evaluation in {root}")
+        raise InputError(f"there is no audit, run, study or evaluation in {root}")
     yield from paths
 
 

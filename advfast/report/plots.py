@@ -19,6 +19,7 @@ class Plot:
     x: str
     y: str
     lines: Mapping[str, Sequence[tuple[float, float]]]
+    band: Sequence[tuple[float, float]] = ()  # around the last line, in percent
 
     def png(self) -> bytes:
         with rc_context({"text.parse_math": False, "font.size": 9}):
@@ -28,6 +29,10 @@ class Plot:
                 x, y = zip(*sorted(points), strict=True)
                 marker = "o" if len(x) < 30 else ""
                 drawn += axes.plot(x, y, marker + _DASHES[index // 10 % 4], markersize=4)
+            if self.band:
+                low, high = zip(*self.band, strict=True)
+                axes.fill_between(x, low, high, alpha=0.2, linewidth=0)
+                axes.set_ylim(-2, 102)
             axes.set(xlabel=self.x, ylabel=self.y)
             axes.grid(alpha=0.3)
             axes.spines[["top", "right"]].set_visible(False)

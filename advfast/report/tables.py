@@ -36,7 +36,7 @@ class Number:
     form: str = ".1f"
     spread: float | None = None
     white_box: bool = False
-    heat: float | None = None  # from 0 to 1, for the colour on a page
+    heat: float | None = None  # how far an attack got, from 0 to 1: the colour on a page
 
     def __str__(self) -> str:
         spread = "" if self.spread is None else f" ± {self.spread:{self.form}}"

@@ -110,11 +110,12 @@ def _naming(summary: Summary) -> list[Cell]:
     return [setting.surrogate, method_name(summary), trained, (targets or "none") + seeds]
 
 
-def _percent(mean: Mean | None, white_box: bool = False, heat: bool = True) -> Number | None:
+def _percent(mean: Mean | None, rate: str, white_box: bool = False) -> Number | None:
     if mean is None:
         return None
     spread = None if mean.spread is None else 100 * mean.spread
-    return Number(100 * mean.value, ".1f", spread, white_box, mean.value if heat else None)
+    success = mean.value if rate == "asr" else 1 - mean.value
+    return Number(100 * mean.value, ".1f", spread, white_box, success)
 
 
 def transfer_tables(summaries: Sequence[Summary]) -> Iterator[Table]:
@@ -144,8 +145,8 @@ def _heat_map(summaries: list[Summary], where: str) -> Table:
     rows = [
         [
             *_naming(summary),
-            *(_percent(summary.mean([v], rate), v not in summary.black_box) for v in victims),
-            _percent(summary.mean(rate=rate)),
+            *(_percent(summary.mean([v], rate), rate, v not in summary.black_box) for v in victims),
+            _percent(summary.mean(rate=rate), rate),
             _milliseconds(summary),
         ]
         for summary in summaries
@@ -176,7 +177,7 @@ def _defences(summaries: list[Summary], where: str) -> Table:
             victims = own[0].black_box or list(own[0].trials)
             found = {s.setting.defence: s for s in group if s.setting.defence == "none" or s in own}
             cells = [
-                _percent(found[name].mean(victims, rate), not own[0].black_box)
+                _percent(found[name].mean(victims, rate), rate, not own[0].black_box)
                 if name in found and found[name].targets == own[0].targets
                 else None
                 for name in defences

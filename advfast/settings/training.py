@@ -11,6 +11,7 @@ UNITS = ("epochs", "steps", "minutes")
 BATCH_SIZE = "Samples in a batch, those of all ranks together."
 
 Precision = Annotated[Literal["auto", "bf16", "fp32"], AnyCase]
+CheckpointEvery = Annotated[float, about("Seconds between checkpoints.", ge=0, allow_inf_nan=True)]
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,7 @@ class LoopSettings(Settings):
     steps: Annotated[Count | None, about("Train for this many batches.")] = None
     minutes: Annotated[Positive | None, about("Train for this long.")] = None
     accumulate: Annotated[Count, about("Cut a batch in so many pieces, to need less memory.")] = 1
-    checkpoint_every: Annotated[
-        float, about("Seconds between checkpoints.", ge=0, allow_inf_nan=True)
-    ] = 60.0
+    checkpoint_every: CheckpointEvery = 60.0
     snapshots: Annotated[bool, about("Keep each epoch N as a run, in OUT/epoch-N.")] = False
     decoder: Annotated[
         Literal["auto", "pillow", "dali"], AnyCase, about("auto is DALI on a GPU, if installed.")

@@ -134,9 +134,7 @@ def test_shipped_studies_are_valid(name):
 
 
 def test_a_method_takes_what_train_takes(study):
-    entry = (
-        '{ method = "cbla", precision = "fp16", target_data="held-out", sigma=1, tile=16 }'
-    )
+    entry = '{ method = "cbla", precision = "fp16", target_data="held-out", sigma=1, tile=16 }'
     config = CONFIG.replace(CONFIG.splitlines()[1], f"methods = [{entry}]")
     run, *_ = study(config.replace("[0, 1]", "2").replace("snapshots = true", "window = 'none'"))
     stored = read_settings(run)

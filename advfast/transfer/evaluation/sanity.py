@@ -9,6 +9,7 @@ from torch import Tensor
 
 from advfast.errors import InputError
 from advfast.models.classifier import FrozenClassifier
+from advfast.models.outputs import Network
 from advfast.models.preprocessing import DEFAULT_SIZE, IMAGENET, UNNORMALISED, Preprocessing
 from advfast.models.windows import on_windows
 from advfast.ops.precision import autocast
@@ -124,6 +125,11 @@ def _errors(logits: Tensor, expected: Tensor) -> Tensor:
     return (logits - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-300)
 
 
+def varies(run: Network, images: Tensor, first: Tensor, repeats: int = _REPEATS) -> bool:
+    """Whether the `first` logits of these images fail to repeat."""
+    return any(_errors(run(images), first).max() > _ROUND_OFF for _ in range(repeats))
+
+
 @torch.no_grad()
 def check_against_plain(model: FrozenClassifier, images: Tensor, logits: Tensor) -> None:
     """Compare the `logits` that a batch got with those of the module as it was written."""
@@ -131,17 +137,14 @@ def check_against_plain(model: FrozenClassifier, images: Tensor, logits: Tensor)
     if not _errors(logits[-1:], model.plain(images[-1:])) > tolerance:
         return
 
-    def varies(run: Callable[[Tensor], Tensor], first: Tensor) -> bool:
-        return any(_errors(run(images), first).max() > _ROUND_OFF for _ in range(_REPEATS))
-
     # It may look at the whole batch, magnify round-off, or be random.
     expected = model.plain(images)
     with autocast(images.device, model.dtype):
         noise = _errors(model.plain(images), expected).max()
     error = _errors(logits, expected).median()
     if error > tolerance + 4 * noise or (model.dtype is torch.float32 and noise > tolerance):
-        random = varies(model.plain, expected)
-        if random and varies(model, logits):
+        random = varies(model.plain, images, expected)
+        if random and varies(model, images, logits):
             return
         fault = "is not random" if random else f"is {error:.0%} off"
         raise InputError(
