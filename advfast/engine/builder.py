@@ -97,12 +97,12 @@ class Builder:
     def blank(self, x: View, shape: Sequence[int], dim: int) -> View:
         """A view of this shape with `dim` as its channels. Its step is only a layout."""
         offsets, size = self._dense(shape, [dim], x.axis)
-        return replace(x, step=Step(None, (), size, shape[dim]), offsets=offsets, strided=True)
+        return View(Step(None, (), size, shape[dim]), offsets, x.dtype, x.unit, x.axis)
 
     def gathered(self, x: View, dim: int) -> View:
         """With `dim` as its channels, and its pixels in order."""
         like = self.blank(x, x.offsets.shape, x.inner(dim))
-        return replace(like, step=self.aligned(x, like))
+        return replace(like, step=self.aligned(x, like), factor=x.factor)
 
     def channel_dim(self, x: View) -> int:
         """The dimension that runs along its step's channels, or else the best to take for that."""

@@ -269,3 +269,24 @@ def test_bad_arguments():
 def test_importing_the_package_does_not_import_torch():
     code = "import sys, advfast; assert 'freeze' in advfast.__all__ and 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["ViT", "ResNet"])
+def test_the_blocks_of_transformers_models(family):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_sizes": [32, 64], "depths": [1, 1], "embedding_size": 16}
+    if family == "ViT":
+        sizes = {
+            "hidden_size": 32,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 2,
+            "image_size": 32,
+        }
+    config = getattr(transformers, f"{family}Config")(**sizes)
+    model = with_statistics(getattr(transformers, f"{family}ForImageClassification")(config)).eval()
+    frozen, x = freeze(model), torch.randn(3, 3, 32, 32)
+    assert_same(lambda x: frozen(x).logits, lambda x: model(x).logits, x)
+    decisions = frozen.explain()
+    assert any(name.endswith(".1") and x.accelerated for name, x in decisions.items())
+    assert not any(".1." in name for name in decisions)

@@ -13,33 +13,12 @@ from advfast import freeze
 from advfast.engine.fused import fused
 from advfast.engine.layers import cropped
 from advfast.engine.program import Arena
-from advfast.engine.region import Region
-from advfast.native import extension
-from advfast.ops.precision import autocast
+from tests.engine.exactness import assert_as_exact, results, under
 
-CPU = torch.device("cpu")
 ACTIVATIONS = [
     nn.ReLU6, nn.LeakyReLU, nn.Hardsigmoid, nn.Hardswish, nn.Sigmoid, nn.SiLU, nn.GELU,
     partial(nn.GELU, "tanh"),
 ]  # fmt: skip
-
-
-@pytest.fixture(params=["avx2", "avx512", "avx512 bf16"])
-def dtype(request, use_simd, monkeypatch):
-    """Holds the layers at one level, and fails if a region leaves its work to torch."""
-    use_simd(request.param.split()[0])
-    if not extension.has_layers("bf16" in request.param):
-        pytest.skip("this CPU runs torch's layers")
-    choose = Region._passes
-    monkeypatch.setattr(Region, "_passes", lambda *args: choose(*args) or pytest.fail("fell back"))
-    return torch.bfloat16 if "bf16" in request.param else torch.float32
-
-
-@pytest.fixture
-def threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
 
 
 def random_layer(draw, channels, training):
@@ -129,31 +108,6 @@ def random_network(seed, training=False):
             values[graph.call_module(f"layer{len(values)}", (node,))] = result
     graph.output(tuple(n for n in list(values)[1:] if not n.users or draw.random() < 0.1))
     return fx.GraphModule(root, graph), x
-
-
-def results(function, x, weights=()):
-    """The outputs, and the gradients of a fixed random sum of them."""
-    x = x.clone().requires_grad_()
-    outputs, generator = function(x), torch.Generator().manual_seed(0)
-    loss = sum((y * torch.randn(y.shape, generator=generator)).sum() for y in outputs)
-    grads = torch.autograd.grad(loss, [x, *weights], materialize_grads=True)
-    return [*outputs, grads[0], *([torch.cat([g.flatten() for g in grads[1:]])] if weights else [])]
-
-
-def assert_as_exact(actual, plain, exact, dtype):
-    """As near to float64 as torch's own result in this precision, within a small factor."""
-    floor = 2e-5 if dtype is torch.float32 else 0.05
-    for ours, theirs, truth in zip(actual, plain, exact, strict=True):
-        assert ours.shape == truth.shape
-        assert (ours - truth).norm() <= 3 * (theirs - truth).norm() + floor * truth.norm()
-
-
-def under(dtype, function):
-    def call(x):
-        with autocast(CPU, dtype):
-            return function(x)
-
-    return call
 
 
 @pytest.mark.parametrize("seed", range(20))
