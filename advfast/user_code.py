@@ -4,12 +4,13 @@ A command line or a Python caller may. What reads names from a file works within
 """
 
 import importlib.util
+import inspect
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -18,6 +19,8 @@ from advfast.errors import InputError
 from advfast.storage import digest
 
 _OBJECT = re.compile(r"(?s)(?P<file>.+\.py)(?::(?P<name>[\w.]*))?")
+_LIBRARIES = ("advfast", "torch", "builtins", "abc")
+OWN = "own "  # what a stored recipe puts before the name of a user's loss or network
 _allowed: ContextVar[frozenset[Path] | None] = ContextVar("allowed", default=None)
 
 
@@ -82,3 +85,38 @@ def name_of(code: Any) -> str:
     """What tables call a function, a class or an object."""
     name = getattr(getattr(code, "func", code), "__name__", type(code).__name__)  # or a partial's
     return name.strip("<>")
+
+
+def distinct(names: list[str]) -> list[str]:
+    """Two modules of one class, or two lambdas, would otherwise share a row or a column."""
+    repeats = [names[:index].count(name) for index, name in enumerate(names)]
+    return [f"{name} ({n + 1})" if n else name for name, n in zip(names, repeats, strict=True)]
+
+
+def code_digest(code: Any) -> str:
+    """Hash the source of a function, class or object, and the numbers and texts that it holds."""
+    if isinstance(code, partial):
+        return digest(
+            [code_digest(code.func), _constants(dict(enumerate(code.args)) | code.keywords)]
+        )
+    if inspect.isfunction(code):
+        try:
+            source = inspect.getsource(code)
+        except OSError:  # such as one typed at the prompt
+            source = code.__code__.co_code.hex() + _constants(
+                dict(enumerate(code.__code__.co_consts))
+            )
+        used = inspect.getclosurevars(code)
+        return digest([source, _constants({**used.globals, **used.nonlocals})])
+    kind = code if isinstance(code, type) else type(code)
+    own = [base for base in kind.__mro__ if base.__module__.partition(".")[0] not in _LIBRARIES]
+    members = {name: value for base in reversed(own) for name, value in vars(base).items()}
+    methods = [code_digest(value) for value in members.values() if inspect.isfunction(value)]
+    return digest(
+        [name_of(code), methods, _constants(members | dict(getattr(code, "__dict__", {})))]
+    )
+
+
+def _constants(values: Mapping[Any, Any]) -> str:
+    plain = {str(k): v for k, v in values.items() if isinstance(v, int | float | str)}
+    return repr(sorted((name, value) for name, value in plain.items() if name[:1] != "_"))

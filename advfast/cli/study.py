@@ -16,13 +16,17 @@ def study(
     config: Annotated[Path, typer.Argument(help="A TOML file, or a shipped study such as small.")],
     out: Annotated[Path, option("Folder for runs and results. Studies can share one.")],
     root: Annotated[Path, option("Where the config's paths start from.")] = Path(),
+    code: Annotated[
+        list[Path] | None,
+        option("A Python, TorchScript or .pt2 file that the study may run. Repeat it for several."),
+    ] = None,
     tables: Tables = None,
     device: o.Device = None,
 ) -> None:
     """Run a study, or what is left of it, and write its report."""
     from advfast.study import run_study
 
-    parts = run_study(config, out=out, root=root, device=device)
+    parts = run_study(config, out=out, root=root, code=code or (), device=device)
     report(parts, out / f"{config.stem}.html", tables)
 
 

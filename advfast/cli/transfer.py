@@ -16,12 +16,13 @@ from advfast.settings.transfer import (
     TrainSettings,
 )
 
-_UNTRAINED = "or mim, dim, noise or clean, which need no training"
+_UNTRAINED = "or mim, dim, noise or clean, which need no training; or your own, FILE.py:NAME"
 
 
 @options_from(TrainSettings)
 def train(
-    method: Annotated[str, Argument(help="cbla, gap, cda, ttp, m3d or pattern")], **options: Any
+    method: Annotated[str, Argument(help="cbla, gap, cda, ttp, m3d or pattern; or FILE.py:CLASS")],
+    **options: Any,
 ) -> None:
     """Train a generator against a surrogate. Options with no default come from the recipe."""
     from advfast import transfer
@@ -34,7 +35,7 @@ def train(
 
 @options_from(EvaluateSettings)
 def evaluate(
-    runs: Annotated[list[Path], Argument(help=f"Finished runs; {_UNTRAINED}.")],
+    runs: Annotated[list[Path] | None, Argument(help=f"Finished runs; {_UNTRAINED}.")] = None,
     as_json: Json = False,
     **options: Any,
 ) -> None:
@@ -46,11 +47,11 @@ def evaluate(
     from advfast.report.transfer import evaluation_text
     from advfast.transfer.evaluation.store import store_with_runs
 
-    results = transfer.evaluate(*runs, **options)
+    results = transfer.evaluate(*runs or (), **options)
     as_dicts = (result.as_dict() for result in results)
     print(json.dumps([*as_dicts], indent=2) if as_json else evaluation_text(results))
     if options.keys().isdisjoint({"out", "saved"}):  # saved images may come from anywhere
-        store_with_runs(runs, results)
+        store_with_runs(runs or (), results)
 
 
 @options_from(GenerateSettings)

@@ -121,10 +121,10 @@ class ImageFolder(ImageSource):
         return sorted(self.root.glob("[!.]*.[cC][sS][vV]"))
 
     def check_one_split(self) -> None:
-        """Refuse a folder that holds `train` beside `val`, or the like."""
+        """Refuse a folder that holds `train` beside `val`, or the like, and no label file."""
         folders = sorted({name.partition("/")[0] for name in self._whole if "/" in name})
         splits = {m[1].lower(): m[0] for m in map(_SPLIT.fullmatch, folders) if m}
-        if len(splits) > 1:  # `train` alone is a class of CIFAR-100 and VOC
+        if len(splits) > 1 and not self._tables():  # `train` alone is a class of CIFAR-100 and VOC
             raise InputError(
                 f"{' and '.join(splits.values())} in {self.root} are parts of a data set, not"
                 f" classes: give one of them, such as {self.root / max(splits.values())}"

@@ -31,6 +31,12 @@ def check_batch_size(batch_size: int) -> None:
         raise InputError(f"the batch size must be at least 1, not {batch_size}")
 
 
+def default_batch_size(device: torch.device, shape: Shape) -> int:
+    """Small on a CPU, where a batch is fastest while its activations fit the cache."""
+    fitting = 4 * 224**2 // (shape.height * shape.width)
+    return min(max(fitting, 4), 256) if device.type == "cpu" else 64
+
+
 def in_order(count: int, batch_size: int) -> list[range]:
     check_batch_size(batch_size)
     return [range(start, min(start + batch_size, count)) for start in range(0, count, batch_size)]

@@ -1,29 +1,30 @@
-"""An output folder with a PNG for each image of an `ImageFolder`, which can be resumed."""
+"""An output folder with a PNG for each image of a source, which can be resumed."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from advfast.data.folder import ImageFolder
+from advfast.data.image_source import ImageSource
 from advfast.data.images import png_origin, write_png
 from advfast.errors import InputError
 from advfast.storage import SCRATCH, digest
 
 
 class PngFolder:
-    """Each PNG stores a hash of `settings`, of its source file and of its label.
+    """Each PNG stores a hash of `settings`, of its source image and of its label.
 
     So a later call can tell its own files from those of other settings or data, and from the
     user's. With `settings` of None, no file is ever recognised.
     """
 
     def __init__(
-        self, root: Path, source: ImageFolder, settings: object, labels: Sequence[int] | None = None
+        self, root: Path, source: ImageSource, settings: object, labels: Sequence[int] | None = None
     ) -> None:
-        self.root, self._files, self._labels = root, source.read, labels
+        self.root, self._source, self._labels = root, source, labels
         self._settings = None if settings is None else digest(settings)
         self.paths = [root / name for name in source.png_names()]
         self.missing: set[int] = set()
@@ -55,13 +56,12 @@ class PngFolder:
                 elif name.endswith(".png") and path not in own and png_origin(path):
                     raise InputError(f"{path} was generated from other data: choose another folder")
 
-    def write(self, index: int, pixels: np.ndarray) -> None:
-        """Threads may call it at once."""
-        if index in self.missing:
-            write_png(self.paths[index], pixels, self._origin(index))
+    def writer(self, index: int, pixels: np.ndarray) -> Callable[[], None]:
+        """The writing of a missing image, for any thread to do."""
+        return partial(write_png, self.paths[index], pixels, self._origin(index))
 
     def _origin(self, index: int) -> str | None:
         if self._settings is None:
             return None
         label = self._labels[index] if self._labels else None
-        return digest([self._settings, digest(Path(self._files.path(index))), label])
+        return digest([self._settings, self._source.image_digest(index), label])

@@ -32,7 +32,8 @@ def transfer_table(result: Evaluation) -> str:
     facts = [result.method, *([f"recipe {result.recipe}"] if result.recipe else [])]
     prepared = f" ({result.surrogate_preprocessing})" if result.surrogate_preprocessing else ""
     facts += [f"surrogate {result.surrogate}{prepared}"]
-    facts += [f"target {result.target} ({result.target_name})" if targeted else "untargeted"]
+    aim = result.target_name if result.per_image else f"{result.target} ({result.target_name})"
+    facts += [f"target {aim}" if targeted else "untargeted"]
     facts += [
         f"eps {255 * result.eps:.0f}/255",
         *["victims in bf16"] * (result.precision != "fp32"),
@@ -103,6 +104,8 @@ _NAMING = ("surrogate", "method", "training", "targets")
 
 def _naming(summary: Summary) -> list[Cell]:
     targets = " ".join(map(str, sorted(t for t in summary.targets if t is not None)))
+    if summary.setting.per_image:
+        targets = ", ".join(dict.fromkeys(result.target_name for result in summary.evaluations))
     seeds = f" × {len(summary.seeds)} seeds" if len(summary.seeds) > 1 else ""
     setting = summary.setting
     seen = " (not held out)" * any(result.training_images for result in summary.evaluations)

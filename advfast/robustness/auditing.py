@@ -93,7 +93,7 @@ class _Job:
             given = [x.strip() for x in given.split(",")] if isinstance(given, str) else [given]
         for run in ("noise", *given):
             own = AttackSettings(seed=settings.seed, device=self.images.device)
-            for attack in as_attacks([run], own, lambda: [self.model]):
+            for attack in as_attacks([run], own, self.images.source, lambda: [self.model]):
                 if attack.classes != self.model.classes:
                     raise InputError(
                         f"{self.model.name} has {self.model.classes} classes, but {attack.name}"
@@ -185,9 +185,8 @@ class _Job:
         check_not_shifted(predicted, labels.tolist(), name)
         if self.settings.check_accuracy:
             own = images.source.own_shape()
-            sizes = {own.height} if own and own.height == own.width else set()
             sanity.check_class_order(name, predicted.tolist(), labels.tolist())
-            sanity.check_preprocessing(name, self.model, predicted == labels, labels, load, sizes)
+            sanity.check_preprocessing(name, self.model, predicted == labels, labels, load, own)
             sanity.check_above_chance(name, predicted.tolist(), labels.tolist(), self.model.classes)
 
     def attack(self) -> None:

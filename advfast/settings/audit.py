@@ -30,9 +30,6 @@ class AuditSettings(CallSettings, ImageSettings):
         Count, about("Calls of a random model for a step; a score takes 4x as many.", le=MAX_DRAWS)
     ] = 8
     max_images: Annotated[Count | None, about("Audit a seeded subset of this size.")] = None
-    fit: Annotated[
-        Literal["crop", "resize", "none"] | None, AnyCase, about("How images get the model's size.")
-    ] = None
     check_accuracy: Annotated[
         bool, about("Refuse a model that is near chance, or fits other labels or preprocessing.")
     ] = True

@@ -13,12 +13,14 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    WrapValidator,
     create_model,
 )
 from pydantic.fields import FieldInfo
 
 from advfast.eps import check_eps, parse_eps
 from advfast.errors import InputError
+from advfast.user_code import OWN, names_object
 
 T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -136,6 +138,13 @@ def _within_images(eps: float) -> float:
     return eps
 
 
+def _or_code(value: Any, validate: Callable[[Any], Any]) -> Any:
+    own = callable(value) or names_object(value) or str(value).startswith(OWN)
+    return value if own else validate(value)
+
+
+# A user's function, class or module passes too, as does FILE.py:NAME.
+OrCode = WrapValidator(_or_code)
 AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 Name = Annotated[str, AnyCase]
 Count = Annotated[int, Field(gt=0)]

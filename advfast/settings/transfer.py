@@ -12,6 +12,7 @@ from advfast.settings.base import (
     Commas,
     Count,
     Eps,
+    OrCode,
     OrNone,
     Pair,
     Positive,
@@ -23,11 +24,18 @@ from advfast.settings.training import BATCH_SIZE, LoopSettings, Precision
 
 DEFAULT_EPS = 16 / 255
 MAX_ITERATIONS = 100_000
-MODEL = "timm or Hugging Face name, or NAME=FILE for local weights"
+MODEL = "timm or Hugging Face name, NAME=WEIGHTS, FILE.py:FUNCTION, TorchScript or .pt2 file"
 TARGET = "Class index, wnid or name; none for an untargeted attack."
-_PREPROCESSING = "A model may end in @size=32@mean=0.5@std=0.2,0.2,0.3."
+_PREPROCESSING = "A model may end in @size=24x32@mean=0.5@std=0.2,0.2,0.3."
 _EPS = "Largest change of a pixel, with images in [0, 1]."
+_DATA = "A folder of images or an .npz; in Python also a Dataset, a DataLoader or tensors."
+_NETWORK = "The network, as FILE.py:NAME, of a run that was trained with your own."
 
+Fit = Annotated[
+    Literal["crop", "resize", "none"] | None,
+    AnyCase,
+    about("How images get a model's size. [default: crop for a folder, else resize]"),
+]
 Iterations = Annotated[Count, Field(le=MAX_ITERATIONS)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -39,7 +47,12 @@ class Recipe:
     """How a generator is built and trained. The defaults are those of CBLA's paper."""
 
     eps: Annotated[Eps, about("Budget in training, such as 10/255.")] = 10 / 255
-    loss: Annotated[Literal["cosine", "ce", "logit"], AnyCase, about("Of cbla.")] = "cosine"
+    loss: Annotated[
+        Literal["cosine", "ce", "logit"],
+        AnyCase,
+        OrCode,
+        about("Of cbla; or your own, FILE.py:NAME."),
+    ] = "cosine"
     views: Annotated[Literal["sic", "none"], AnyCase, about("sic is three views.")] = "sic"
     strength: Annotated[float, about("Of the colour jitter; 1 is TTP's.", ge=0, le=1.25)] = 0.25
     crop: Annotated[
@@ -47,11 +60,16 @@ class Recipe:
     ] = None
     fade: Annotated[_Share, about("Contrast of the images as training starts.")] = 1.0
     generator: Annotated[
-        Literal["unet", "resnet", "shallow", "none"], AnyCase, about("The generator's network.")
+        Literal["unet", "resnet", "shallow", "none"],
+        AnyCase,
+        OrCode,
+        about("The generator's network; or your own, FILE.py:NAME."),
     ] = "unet"
     width: Annotated[Count, about("Channels in its first layer.", le=256)] = 32
     predicts: Annotated[
-        Literal["image", "scaled", "delta", "tile"], AnyCase, about("What the generator outputs.")
+        Literal["image", "scaled", "delta", "tile", "perturbation"],
+        AnyCase,
+        about("What the generator outputs."),
     ] = "image"
     batch_size: Annotated[Count, about(BATCH_SIZE)] = 16
     lr: Annotated[Positive, about("Learning rate.")] = 5e-4
@@ -79,6 +97,7 @@ class MethodSettings(LoopSettings, RecipeChanges):  # type: ignore[valid-type, m
     target_data: Annotated[
         Any, about("Images of the target class: for ttp and m3d, or to start fast from.")
     ] = None
+    fit: Fit = None
     max_images: Annotated[Count | None, about("Train on a seeded subset of this size.")] = None
     precision: Annotated[
         Literal["auto", "bf16", "fp16", "fp32"], AnyCase, about("auto is the device's fastest.")
@@ -86,7 +105,7 @@ class MethodSettings(LoopSettings, RecipeChanges):  # type: ignore[valid-type, m
 
 
 class TrainSettings(CallSettings, MethodSettings):
-    data: Annotated[Any, about("Folder of images.")]
+    data: Annotated[Any, about(_DATA)]
     target: Annotated[Any, about(f"{TARGET} Several, by commas, share one generator.")]
     out: Annotated[Path, about("Folder for the run. An unfinished one is resumed.")]
     surrogate: Annotated[Any, about(f"A {MODEL}; or several, by commas. {_PREPROCESSING}")] = (
@@ -97,8 +116,9 @@ class TrainSettings(CallSettings, MethodSettings):
 class ImageSettings(Settings):
     """The images to attack."""
 
-    data: Annotated[Any, about("Folder of images.")]
-    labels: Annotated[Path | None, about("Label file. [default: the CSV in the data]")] = None
+    data: Annotated[Any, about(_DATA)]
+    fit: Fit = None
+    labels: Annotated[Any, about("Label file. [default: the CSV in the data]")] = None
     skip_unreadable: Annotated[bool, about("Leave out images that cannot be read.")] = False
     batch_size: Annotated[Count | None, about("Images in a batch.")] = None
 
@@ -109,6 +129,11 @@ class AttackSettings(CallSettings):
     target: Annotated[
         Any, about(f"Among a run's targets, or for methods that need no training. {TARGET}")
     ] = None
+    targets: Annotated[
+        Any,
+        about("A target for each image: a column such as TargetClass; in Python also a tensor."),
+    ] = None
+    generator: Annotated[Any, about(_NETWORK)] = None
     surrogate: Annotated[Any, about("For mim and dim. [default: the first run's, or resnet50]")] = (
         None
     )
@@ -122,7 +147,9 @@ class ScoringSettings(ImageSettings):
 
     victims: Annotated[Any, about(f"Separated by commas, each a {MODEL}. {_PREPROCESSING}")]
     eps: Annotated[Commas[Eps], about(f"{_EPS} Or several, by commas.")] = [DEFAULT_EPS]
-    defences: Annotated[Any, about("Any of jpeg,bit-red,fd,rp,nrp=FILE.")] = ()
+    defences: Annotated[
+        Any, about("Any of jpeg,jpeg=50,bit-red,fd,rp,nrp=FILE,FILE.py:FUNCTION.")
+    ] = ()
     adapt: Annotated[bool, about("Let mim and dim attack through the defences.")] = False
     quality: Annotated[bool, about("Add SSIM, LPIPS and L2.")] = False
     max_images: Annotated[Count | None, about("Score a seeded subset of this size.")] = None
@@ -133,7 +160,9 @@ class ScoringSettings(ImageSettings):
 
 
 class EvaluateSettings(AttackSettings, ScoringSettings):
-    saved: Annotated[Path | None, about("Score the PNGs that generate wrote here.")] = None
+    saved: Annotated[
+        Any, about("Images that generate wrote for the run; or NAME=PATH for another tool's.")
+    ] = None
     out: Annotated[Path | None, about("Keep the results in this folder, for a report.")] = None
 
 
@@ -149,3 +178,4 @@ class ExportSettings(Settings):
         Pair[_Side] | None, about("Side of its images, or HEIGHT,WIDTH. [default: the run's]")
     ] = None
     target: Annotated[Any, about("One of the run's targets, if it has several.")] = None
+    generator: Annotated[Any, about(_NETWORK)] = None

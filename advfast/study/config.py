@@ -9,7 +9,8 @@ from pydantic import BeforeValidator, Field
 
 from advfast.errors import InputError
 from advfast.models.preprocessing import split_names, split_options
-from advfast.settings.base import Name, Seed, Settings, Several
+from advfast.models.programs import is_program
+from advfast.settings.base import Name, OrCode, Seed, Settings, Several
 from advfast.settings.retrieval import AttackMethods, HashingSettings, QuerySettings
 from advfast.settings.training import UNITS
 from advfast.settings.transfer import Iterations, MethodSettings, ScoringSettings
@@ -23,7 +24,7 @@ def _short_for(key: str) -> BeforeValidator:
 
 
 class MethodEntry(MethodSettings):
-    method: Name
+    method: Annotated[Name, OrCode]
     iterations: Iterations | None = None
     training_sets: Several[str] | None = None
 
@@ -49,6 +50,7 @@ class TransferStudy(ScoringSettings):
     train: MethodSettings = MethodSettings()
     # Python takes objects for these.
     data: str
+    labels: str | None = None
     victims: Several[str]
     defences: list[str] = []
 
@@ -86,12 +88,14 @@ def read_config(config: str | Path) -> TransferStudy | RetrievalStudy:
 
 
 def located(spec: str, root: Path) -> str:
-    """`NAME=FILE`, or an ensemble of them, with each file taken from `root`."""
+    """A model, an ensemble or a defence, with each file that it names taken from `root`."""
     parts = []
     for part in split_names(spec):
         named, _ = split_options(part)
-        name, sign, file = named.partition("=")
-        parts.append(part.replace(named, f"{name}={root / file.strip()}", 1) if sign else part)
+        name, sign, value = named.partition("=")
+        name = str(root / name.strip()) if is_program(name) else name
+        value = value if not sign or value.strip().isdecimal() else str(root / value.strip())
+        parts.append(part.replace(named, name + sign + value, 1))
     return ",".join(parts)
 
 

@@ -1,7 +1,7 @@
 """A transfer study. Each run and result is named by a digest of all that decides it."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache, lru_cache
 from itertools import product
 from math import prod
@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from advfast.data.folder import ImageFolder
+from advfast.data.sources import open_images
 from advfast.errors import InputError
 from advfast.models.classifier import FrozenClassifier
 from advfast.models.ensemble import Surrogate, load_surrogate, members_of
@@ -18,29 +18,33 @@ from advfast.models.preprocessing import split_names, split_options
 from advfast.ops.quantise import budget_levels
 from advfast.storage import digest, write_whole
 from advfast.study.config import MethodEntry, TransferStudy, located, slug
+from advfast.study.own import Own
 from advfast.training.hardware import pick_dtype
-from advfast.training.identity import folder_fingerprint
 from advfast.training.progress import announce
 from advfast.training.run import WEIGHTS, settings_so_far
 from advfast.transfer import Attack, train
 from advfast.transfer.attacks import iterative
 from advfast.transfer.attacks.adversary import Adversary
-from advfast.transfer.attacks.lookup import UNTRAINED, untrained
+from advfast.transfer.attacks.lookup import UNTRAINED, image_targets, own_attack, untrained
+from advfast.transfer.attacks.own import OwnAttack
+from advfast.transfer.defences import OwnDefence
 from advfast.transfer.evaluation.scorer import Scorer, load_victims
 from advfast.transfer.evaluation.store import FOLDER, write_evaluations
 from advfast.transfer.methods.inputs import extra_inputs
 from advfast.transfer.methods.recipes import choose_recipe
-from advfast.transfer.methods.registry import METHODS
-from advfast.transfer.surrogates import is_surrogate
-from advfast.transfer.targets import target_index
+from advfast.transfer.surrogates import describe, is_surrogate, probed
+from advfast.transfer.targets import ImageTargets, target_index, target_indices
+from advfast.user_code import names_object
 
 MAX_CELLS = 100_000
 _ADOPTED = ".fingerprints"
+_EACH = "each:"  # before a column that has a target for each image
+_CODE = ("loss", "generator")
 
 
 @dataclass(frozen=True)
 class _Cell:
-    """One attack. `options` are those of `train`, or else the iterations.
+    """One attack. `options` are those of `train`, or else the iterations or the user's attack.
 
     `former` is its name in advfast 0.3, which hashed neither buffers nor preprocessing.
     """
@@ -50,26 +54,31 @@ class _Cell:
     method: str
     surrogate: str
     dtype: torch.dtype
-    target: int | None
+    target: int | ImageTargets | None
     seed: int
     options: dict[str, Any]
+
+    @property
+    def is_trained(self) -> bool:
+        return "data" in self.options
 
 
 class _Study:
     def __init__(
-        self, config: TransferStudy, root: Path, device: torch.device, progress: bool
+        self, config: TransferStudy, own: Own, root: Path, device: torch.device, progress: bool
     ) -> None:
         self.config, self.root, self.device, self.progress = config, root, device, progress
-        self.folder = cache(lambda path: ImageFolder(root / path))
-        self.content = cache(lambda path: folder_fingerprint(self.folder(path)))
+        self.own, self.folder = own, cache(lambda path: open_images(root / path))
+        self.content = cache(lambda path: self.folder(path).fingerprint())
         self.surrogate = lru_cache(maxsize=2)(self._load)
         for eps in config.eps:
             budget_levels(eps)
-        images = self.folder(config.data).sample(config.max_images)
+        images = open_images(self.folder(config.data), fit=config.fit, max_images=config.max_images)
+        self.like, self.labels = images.suggested_shape(), config.labels and root / config.labels
         victims = [located(victim, root) for victim in config.victims]
-        models = load_victims(victims, device, config.precision)
+        models = load_victims(victims, device, config.precision, self.like)
         paths = {
-            "labels": config.labels and root / config.labels,
+            "labels": self.labels,
             "defences": [located(defence, root) for defence in config.defences],
         }
         first = config.methods[0]
@@ -78,17 +87,24 @@ class _Study:
         self.scorer = Scorer(
             images, models, classes, device, config.model_copy(update=paths), 0, progress
         )
+        defences = [
+            (
+                defence.name,
+                digest(own.content if isinstance(defence, OwnDefence) else defence.weights),
+            )
+            for defence in self.scorer.defences
+        ]
         self.scoring, self.former_scoring = (
             digest([
                 self.scorer.content, self.scorer.precision, config.quality, config.adapt,
                 [(model.name, identity(model)) for model in models],
-                [(defence.name, digest(defence.weights)) for defence in self.scorer.defences],
+                defences,
             ])
             for identity in (_identity, _former_identity)
         )  # fmt: skip
 
     def _load(self, spec: str, dtype: torch.dtype) -> Surrogate:
-        return load_surrogate(located(spec, self.root), self.device, dtype)
+        return load_surrogate(located(spec, self.root), self.device, dtype, self.like)
 
     def _dtype(self, method: str, precision: str) -> torch.dtype:
         """Only a training scales its loss, so only that may use fp16, and only where asked."""
@@ -103,75 +119,98 @@ class _Study:
             method, options = entry.method, entry.over(config.train)
             dtype = self._dtype(method, options.get("precision", "auto"))
             model = self.surrogate(spec, dtype)
+            own = self.own.attack(method, self.root)
+            method = own[0] if own else located(method, self.root)
             for given, seed in product(config.targets, config.seeds):
-                target = target_index(given, model.classes)
+                target = self._target(given, model.classes)
                 self.scorer.check(spec, model.classes, target)
-                variants = (
-                    self._untrained(entry, options)
-                    if method in UNTRAINED
-                    else self._trained(entry, options, target, model.classes)
-                )
+                cell = _Cell("", "", method, spec, dtype, target, seed, {})
+                if own or method in UNTRAINED:
+                    variants = self._untrained(entry, options, cell, own and own[1])
+                else:
+                    variants = self._trained(entry, options, cell, model.classes)
                 for settings, decisive in variants:
-                    stem = slug(method, model.name, target, f"seed{seed}")
-                    rest = [str(model.dtype), target, seed, decisive]
+                    short = entry.method.rpartition(":")[2]
+                    stem = slug(short, model.name, target, f"seed{seed}")
+                    rest = [str(model.dtype), getattr(target, "key", target), seed, decisive]
                     name, former = (
-                        f"{stem}-{digest([method, own, *rest])[:10]}"
-                        for own in (_identity(model), _former_identity(model))
+                        f"{stem}-{digest([entry.method, identity, *rest])[:10]}"
+                        for identity in (_identity(model), _former_identity(model))
                     )
-                    yield _Cell(name, former, method, spec, dtype, target, seed, settings)
+                    yield replace(cell, name=name, former=former, options=settings)
+
+    def _target(self, given: int | str, classes: int) -> int | ImageTargets | None:
+        if not (text := str(given)).startswith(_EACH):
+            return target_index(given, classes)
+        return image_targets(self.scorer.source, classes, text.removeprefix(_EACH), self.labels)
 
     def _untrained(
-        self, entry: MethodEntry, options: dict[str, Any]
+        self, entry: MethodEntry, options: dict[str, Any], cell: _Cell, own: Any
     ) -> Iterator[tuple[dict[str, Any], Any]]:
         steps = (
             {"recipe", "iterations", "precision"} if entry.method in iterative.METHODS else set()
         )
         if unused := entry.model_fields_set - {"method"} - steps:
             raise InputError(f"{entry.method} has no setting {min(unused)!r}")
+        if own is not None:
+            attack = self._attack(replace(cell, options={"attack": own}), Path())
+            yield (
+                {"attack": own},
+                self.own.identity(own, attack, self.scorer.source, self.config.eps[0]),
+            )
+            return
         count = entry.iterations or iterative.ITERATIONS[options.get("recipe", "paper")]
         yield {"iterations": count}, count if steps else None
 
     def _trained(
-        self, entry: MethodEntry, options: dict[str, Any], target: int | None, classes: int
+        self, entry: MethodEntry, options: dict[str, Any], cell: _Cell, classes: int
     ) -> Iterator[tuple[dict[str, Any], Any]]:
-        config, method = self.config, entry.method
+        config, method = self.config, cell.method
+        code = {
+            k: located(v, self.root) for k, v in options.items() if k in _CODE and names_object(v)
+        }
+        fit = options.get("fit", config.fit)
+        options = options | code | ({"fit": fit} if fit else {})
         choice = choose_recipe(method, options)
         paths = entry.training_sets or config.training_sets
         if not paths or entry.iterations is not None:
             raise InputError(f"{method} needs training_sets, and takes no iterations")
-        shared = config.target_data if METHODS[method].needs_examples else None
+        shared = config.target_data if choice.kind.needs_examples else None
         examples = options.get("target_data", shared)
         photos = self.folder(str(examples)) if examples else None
         if photos and len(config.targets) > 1 and not photos.labels(classes):
             raise InputError(f"with several targets, {examples} needs a folder for each class")
+        targets = target_indices(_classes(cell.target), classes)
         for path in paths:
             data = self.folder(path)
-            extra = extra_inputs(method, choice.recipe, data, data, photos, [target], classes)
+            extra = extra_inputs(choice, data, data, photos, targets, classes)
             decisive = [
                 choice.recipe.record(), choice.title, asdict(choice.length), self.content(path),
                 extra.labels, examples and self.content(str(examples)),
                 {k: options.get(k) for k in ("max_images", "snapshots", "accumulate")},
+                *[fit] * bool(fit), *[self.own.content] * bool(choice.code),
             ]  # fmt: skip
-            yield options | {"data": data.root, "target_data": photos and photos.root}, decisive
+            yield options | {"data": data, "target_data": photos}, decisive
 
     def run(self, cell: _Cell, out: Path) -> Iterator[Path]:
         model, name = self.surrogate(cell.surrogate, cell.dtype), cell.name
         stages = [name]
-        if cell.method not in UNTRAINED:
+        if cell.is_trained:
             stored = settings_so_far(out / "runs" / cell.former)
             same = stored and is_surrogate(model, stored["surrogate"], model.size, self.device)
             if same and _adopts(out, members_of(model)):
                 name = cell.former
             run, stages = out / "runs" / name, [name]
             if not (run / WEIGHTS).exists():
-                self.scorer.clean_pass(model.size)  # so that an unfit victim wastes no training
+                # So that an unfit victim wastes no training.
+                self.scorer.clean_pass(self.scorer.source.shape_for(model.shape))
                 train(
-                    cell.method, target=cell.target, out=run, seed=cell.seed, device=self.device,
-                    surrogate=model, progress=self.progress, **cell.options,
+                    cell.method, target=_classes(cell.target), out=run, seed=cell.seed,
+                    device=self.device, surrogate=model, progress=self.progress, **cell.options,
                 )  # fmt: skip
             yield run
             epochs = sorted(int(path.name.partition("-")[2]) for path in run.glob("epoch-*"))
-            last = Attack(run, self.device).length if epochs else None
+            last = self._attack(cell, run).length if epochs else None
             stages[:0] = [f"{name}/epoch-{n}" for n in epochs if (n, "epochs") != last]
         for stage in stages:
             attack = None
@@ -192,10 +231,29 @@ class _Study:
                 yield path
 
     def _attack(self, cell: _Cell, run: Path) -> Adversary:
-        if cell.method not in UNTRAINED:
-            return Attack(run, self.device)
-        model, count = self.surrogate(cell.surrogate, cell.dtype), cell.options["iterations"]
-        return untrained(cell.method, cell.target, model, count, cell.seed, self.device)
+        each = cell.target if isinstance(cell.target, ImageTargets) else None
+        target = None if isinstance(cell.target, ImageTargets) else cell.target
+        model, options = self.surrogate(cell.surrogate, cell.dtype), cell.options
+        attack: Adversary
+        if cell.is_trained:
+            attack = Attack(run, self.device, generator=options.get("generator"))
+        elif "attack" in options:
+            name, given, _ = own_attack(cell.method, options["attack"])
+            models = [model, *self.scorer.models]
+            known = [(describe(m) | probed(m, self.device), m.shape) for m in models]
+            like = model.shape, model.classes, describe(model)
+            attack = OwnAttack(given, known, name, target, *like, cell.seed, self.device)
+        else:
+            count = options["iterations"]
+            attack = untrained(cell.method, target, model, count, cell.seed, self.device)
+        attack = attack.for_each_image(each) if each else attack
+        attack.check()
+        return attack
+
+
+def _classes(target: int | ImageTargets | None) -> int | list[int] | None:
+    """What a generator must be trained for."""
+    return sorted(set(target.classes)) if isinstance(target, ImageTargets) else target
 
 
 def _identity(model: Surrogate) -> object:
@@ -227,12 +285,15 @@ def _result(out: Path, stage: str, trained: object, levels: int, scoring: str) -
 
 
 def run_transfer(
-    config: TransferStudy, root: Path, out: Path, device: torch.device, progress: bool
+    config: TransferStudy, own: Own, root: Path, out: Path, device: torch.device, progress: bool
 ) -> list[Path]:
+    unlisted = [name for name in own.attacks if all(m.method != name for m in config.methods)]
+    methods = config.methods + [MethodEntry(method=name) for name in unlisted]
+    config = config.model_copy(update={"methods": methods})
     axes = (config.methods, config.surrogates, config.targets, config.seeds, config.training_sets)
     if (count := prod(len(axis or [0]) for axis in axes)) > MAX_CELLS:
         raise InputError(f"a study may hold {MAX_CELLS:,} attacks, not {count:,}")
-    study = _Study(config, root, device, progress)
+    study = _Study(config, own, root, device, progress)
     parts: list[Path] = []
     cells = list(study.cells())
     for number, cell in enumerate(cells, 1):

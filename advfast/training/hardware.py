@@ -22,9 +22,12 @@ def pick_device(name: str | torch.device | None = None) -> torch.device:
     try:
         if str(name) == "cuda" and "LOCAL_RANK" in os.environ:
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        return torch.empty(0, device=name).device
+        device = torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, AttributeError) as error:
         raise InputError(f"cannot use the device {name}: {str(error).splitlines()[0]}") from None
+    if device.type == "meta":
+        raise InputError("cannot use the device meta: its tensors hold no values")
+    return device
 
 
 def pick_dtype(

@@ -14,10 +14,6 @@ from advfast.shapes import Shape, Size
 _PROBE = "probe"
 
 
-def folder_fingerprint(folder: Any) -> str:
-    return folder.fingerprint()
-
-
 def probe(outputs: Tensor) -> dict[str, Any]:
     """Settings that stand for a model's outputs, and match whatever hardware computed them.
 

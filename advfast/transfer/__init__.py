@@ -9,12 +9,14 @@ from advfast.transfer.evaluation.results import Evaluation
 from advfast.transfer.evaluation.summary import paired_test, summarise
 from advfast.transfer.export import export
 from advfast.transfer.generate import generate
+from advfast.transfer.method import GeneratorMethod
 from advfast.transfer.train import train
 
 __all__ = [
     "Attack",
     "Classifier",
     "Evaluation",
+    "GeneratorMethod",
     "Iterative",
     "evaluate",
     "export",

@@ -13,7 +13,7 @@ from advfast.ops import use_backend
 from advfast.ops.quantise import budget_levels, rounded
 from advfast.settings.base import keywords
 from advfast.settings.transfer import ExportSettings
-from advfast.shapes import MAX_SIDE, Shape
+from advfast.shapes import MAX_SIDE
 from advfast.storage import write_whole
 from advfast.torch_internals import runtime_assert
 from advfast.transfer.attacks.trained import Attack
@@ -45,16 +45,16 @@ def export(run: str | Path | Attack, out: str | Path, **options: Any) -> Path:
         raise InputError(f"torch loads exported programs from .pt2 files, so not from {out.name}")
     if out.exists():
         raise InputError(f"{out} exists already: choose another name")
-    attack = run if isinstance(run, Attack) else Attack(run, "cpu")
+    attack = run if isinstance(run, Attack) else Attack(run, "cpu", generator=settings.generator)
     attack = attack if settings.target is None else attack.aimed(settings.target)
-    sides = settings.size or Shape.of(attack.size)[1:]
+    sides = settings.size or attack.shape[1:]
     if max(sides) > MAX_SIDE:
         raise InputError(f"size must be at most {MAX_SIDE} pixels a side, not {sides}")
 
     with use_backend("reference"):
         program = torch.export.export(
             _Program(attack, settings.eps).eval(),
-            (torch.empty(2, 3, *sides),),
+            (torch.empty(2, attack.channels, *sides),),
             dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
         )
     program.example_inputs = None

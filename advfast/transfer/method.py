@@ -56,6 +56,7 @@ class GeneratorMethod(Method):
     needs_examples = False  # photos of the target class
     needs_labels = False
     conditional = False  # whether it takes several targets
+    own_loss: Callable[[Tensor, Tensor], Tensor] | None = None  # a user's `loss`
 
     def __init__(
         self,

@@ -36,7 +36,7 @@ def preprocessing_of(record: Record, size: Size) -> Preprocessing | None:
 @torch.no_grad()
 def probed(model: Surrogate, device: torch.device) -> Record:
     with seeded(0, device):
-        return probe(model(probe_images(model.size, device)).to(model.dtype))
+        return probe(model(probe_images(model.shape, device)).to(model.dtype))
 
 
 def is_surrogate(model: Surrogate, record: Record, size: Size, device: torch.device) -> bool:

@@ -3,15 +3,33 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 from advfast.data.classes import class_index, class_name
 from advfast.errors import InputError
 from advfast.models.classifier import WITH_BACKGROUND
+from advfast.storage import digest
 
 MAX_TARGETS = 1000
 
 TargetLike = int | str | None
 TargetsLike = TargetLike | Iterable[int | str]
+
+
+@dataclass(frozen=True)
+class ImageTargets:
+    """A target for each image in use, and the column that they came from."""
+
+    classes: list[int]
+    column: str | None = None
+
+    @property
+    def key(self) -> str:
+        """What a result stores as its target: equal where results can be paired."""
+        return f"each:{digest(self.classes)}"
+
+    def __str__(self) -> str:
+        return f"each image's {self.column or 'own'}"
 
 
 def target_index(target: TargetLike, classes: int) -> int | None:
@@ -24,7 +42,9 @@ def target_index(target: TargetLike, classes: int) -> int | None:
     return class_index(text, classes)
 
 
-def target_name(index: int | None, classes: int) -> str:
+def target_name(index: int | ImageTargets | None, classes: int) -> str:
+    if isinstance(index, ImageTargets):
+        return str(index)
     if index and classes == WITH_BACKGROUND:
         return class_name(index - 1, classes - 1)
     return "untargeted" if index is None else class_name(index, classes)

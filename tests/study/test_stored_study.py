@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from advfast.storage import digest
 from advfast.study import run_study
 from advfast.study.config import read_config
+from advfast.study.own import Own
 from advfast.study.retrieval import decisive
 from advfast.study.transfer import _Study
 from advfast.transfer import evaluate
@@ -99,7 +100,9 @@ def test_names_hold_for_every_kind_of_setting(stored):
     victims = "{MODEL}"
     train = {{ recipe = "fast", width = 4, batch_size = 2, fade = 0.5, precision = "fp32" }}
     """)
-    cells = _Study(read_config("study.toml"), Path(), torch.device("cpu"), False).cells()
+    cells = _Study(
+        read_config("study.toml"), Own([], {}), Path(), torch.device("cpu"), False
+    ).cells()
     assert [cell.former[-10:] for cell in cells] == [
         "24a8f2e375", "626bfa2a19", "1fc8ea2c51", "f8a3d4bec6", "5ab959242c", "abd1cecaa7",
         "0318854d28",

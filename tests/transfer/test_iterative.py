@@ -4,7 +4,7 @@ from torch import nn
 
 from advfast.errors import InputError
 from advfast.transfer import Classifier, Iterative, evaluate, generate
-from advfast.transfer.defences import Defence
+from advfast.transfer.defences import Defence, load_defence
 from tests.toys import SIZE, colour_classifier, read_pixels
 
 
@@ -46,7 +46,9 @@ def test_dim_differs_from_mim_and_not_by_batch():
 def test_gradients_pass_through_a_defence(transform):
     model, clean = small_net(), torch.randint(20, 230, (2, 3, SIZE, SIZE)) / 255
     attack = make("mim", model, 2, iterations=1)
-    aware = attack.adapted(Defence("test", transform))
+    aware = attack.adapted(
+        Defence("test", transform) if transform else load_defence("rp", torch.device("cpu"))
+    )
     assert attack.defence.name == "none"
     if transform:  # straight-through: the gradient at the defended image
         torch.testing.assert_close(aware(clean) - clean, attack(clean.flip(1)) - clean.flip(1))

@@ -25,7 +25,12 @@ DataLike = Any
 
 
 def open_images(
-    data: DataLike, *, fit: str | None = None, max_images: int | None = None, seed: int = 0
+    data: DataLike,
+    *,
+    fit: str | None = None,
+    max_images: int | None = None,
+    seed: int = 0,
+    enough: int | None = None,
 ) -> ImageSource:
     """The images in `data`, which are read only as they are needed.
 
@@ -35,16 +40,17 @@ def open_images(
 
     `fit` brings an image to a model's size: "crop", "resize" or "none". By default a folder's
     are cropped and others resized. `max_images` keeps a seeded subset, or a stream's first images.
+    A stream also stops at `enough`, the most that the caller could use.
     """
     if fit not in (None, *FITS):
         raise InputError(f"fit must be one of {', '.join(FITS)}, not {fit!r}")
-    source = copy.copy(_opened(data, max_images))
+    source = copy.copy(_opened(data, max_images or enough))
     if fit is not None:
         source.fit, source.suggests_shape = fit, fit == "none"
     return source.sample(max_images, seed)
 
 
-def _opened(data: Any, max_images: int | None) -> ImageSource:
+def _opened(data: Any, streamed: int | None) -> ImageSource:
     if isinstance(data, ImageSource):
         return data
     if isinstance(data, str | os.PathLike):
@@ -73,7 +79,7 @@ def _opened(data: Any, max_images: int | None) -> ImageSource:
     if indexed and not isinstance(data, IterableDataset):
         return Indexed(_name(data), data, workers)
     if isinstance(data, Iterable):
-        return Stream(_name(data), data, max_images)
+        return Stream(_name(data), data, streamed)
     raise InputError(
         "data must be a folder, an .npz, a Dataset, a DataLoader, a tensor, an array or"
         f" (images, labels), not a {type(data).__name__}"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from advfast.ops.uploads import upload
-from advfast.shapes import Size
+from advfast.shapes import Shape
 from advfast.transfer.attacks.adversary import Adversary, draws_for
 from advfast.transfer.targets import target_index
 
@@ -22,15 +22,20 @@ class Control(Adversary):
         self,
         method: str,
         target: int | str | None,
-        size: Size,
+        shape: Shape,
         classes: int,
         surrogate: dict[str, Any],
         seed: int,
         device: torch.device,
     ) -> None:
         self.name = self.method = method
-        self.target, self.size, self.classes = target_index(target, classes), size, classes
+        self.target, self.classes = target_index(target, classes), classes
+        self.size, self.channels = shape.size, shape.channels
         self.surrogate, self.seed, self.device = surrogate, seed, device
+
+    @property
+    def changes_nothing(self) -> bool:
+        return type(self) is Control and self.method == "clean" and self.saved is None
 
     def perturb(self, clean: Tensor, eps: float, labels: Tensor | None) -> Tensor:
         if self.method == "clean":

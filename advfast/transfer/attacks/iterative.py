@@ -14,10 +14,11 @@ from advfast.ops.uploads import upload
 from advfast.settings.transfer import AttackSettings
 from advfast.training.hardware import pick_device, pick_dtype
 from advfast.transfer.attacks.adversary import Adversary
-from advfast.transfer.defences import NO_DEFENCE, Defence, resize_and_pad
+from advfast.transfer.defences import NO_DEFENCE, Defence
 from advfast.transfer.method import log_odds_against
 from advfast.transfer.surrogates import check_gradient, describe, no_gradient
 from advfast.transfer.targets import target_index
+from advfast.transfer.transforms import resize_and_pad
 
 METHODS = ("mim", "dim")
 ITERATIONS = {"paper": 300, "fast": 20}
@@ -29,6 +30,7 @@ class Iterative(Adversary):
     """An attack that needs no training, and runs the surrogate `iterations` times an image.
 
     With no `target`, it moves away from the labels, or else from the surrogate's predictions.
+    A call may give `targets`, one for each image.
     """
 
     def __init__(
@@ -48,7 +50,8 @@ class Iterative(Adversary):
         AttackSettings.of({"iterations": iterations, "seed": seed})
         self.device, self.iterations, self.seed = pick_device(device), iterations, seed
         self.model = load_surrogate(surrogate, self.device, pick_dtype(self.device, precision))
-        self.size, self.classes = self.model.size, self.model.classes
+        self.size, self.channels = self.model.size, self.model.channels
+        self.classes = self.model.classes
         self.surrogate = describe(self.model)
         self.target, self.recipe = target_index(target, self.classes), f"{iterations} iterations"
         self.uses_labels, self.defence = self.target is None, NO_DEFENCE
@@ -79,7 +82,7 @@ class Iterative(Adversary):
             for member in members:  # or the others' gradients would hide that one has none
                 check_gradient(member, clean)
             self._checked = True
-        step = max(STEP, eps / self.iterations) * (1 if self.target is None else -1)
+        step = max(STEP, eps / self.iterations) * (-1 if self.targeted else 1)
         low, high = (clean - eps).clamp_(min=0), (clean + eps).clamp_(max=1)
         adversarial, momentum = clean.clone(), torch.zeros_like(clean)
         for _ in range(self.iterations):
@@ -97,14 +100,14 @@ class Iterative(Adversary):
         check_finite(self.model.name, logits := self.model(self.defence(clean)))
         if not sizes.isfinite().all():
             raise FloatingPointError(f"the gradients of {self.model.name} are not finite")
-        fooled = (logits.argmax(1) == classes) != (self.target is None)
+        fooled = (logits.argmax(1) == classes) == self.targeted
         if stuck := int(((sizes == 0) & ~fooled).sum()):
             raise no_gradient(self.model.name, f"on {stuck} of a batch of {len(clean)} images")
 
     @torch.enable_grad()
     def _gradient(self, images: Tensor, classes: int | Tensor, draws: torch.Generator) -> Tensor:
         images = images.detach().requires_grad_()
-        for _ in range(1 if self.defence.transform else DRAWS):
+        for _ in range(DRAWS if self.defence.is_random(images) else 1):
             seen = self.defence.differentiable(images, draws)
             if self.method == "dim" and torch.rand((), generator=draws) < DIVERSITY:
                 seen = resize_and_pad(seen, draws, (1, ENLARGED), ENLARGED, "bilinear", fill=0)

@@ -34,6 +34,8 @@ def import_checkpoint(
     check_empty(out)
     recipe = RECIPES[method]["paper"]
     model = FrozenClassifier(surrogate, cpu)
+    if model.channels != 3:
+        raise InputError(f"the published generators take RGB images, unlike {model.name}")
     with torch.device("meta"):
         generator = Generator(recipe, model.size)
     generator.to_empty(device=cpu)

@@ -4,12 +4,14 @@ import torch
 from torch import Tensor
 
 from advfast.engine.frozen import freeze
+from advfast.errors import InputError
 from advfast.models.classifier import load_timm
 from advfast.ops.precision import ieee_fp32
 
 MEASURES = ("ssim", "lpips", "l2")
 LPIPS_BACKBONE = "vgg16.tv_in1k"
 _PIXELS = 4 * 224**2  # measured at once: LPIPS holds about 2.5 kB for each
+_LEAST_SIDE = 16  # which VGG halves four times
 
 
 class Quality:
@@ -32,6 +34,8 @@ class Quality:
     @ieee_fp32()
     def __call__(self, adversarial: Tensor, clean: Tensor) -> Tensor:
         """(N, 3) `MEASURES` of images in [0, 1]."""
+        if min(clean.shape[2:]) < _LEAST_SIDE:
+            raise InputError(f"SSIM and LPIPS need images of at least {_LEAST_SIDE} px a side")
         most = max(_PIXELS // clean[0, 0].numel(), 1)
         return torch.cat(list(map(self._measure, adversarial.split(most), clean.split(most))))
 
@@ -43,5 +47,10 @@ class Quality:
         )
         # As Wang et al. define it: only where the 11×11 window lies within the image.
         ssim = local[:, :, 5:-5, 5:-5].mean((1, 2, 3))
-        lpips = self.lpips(adversarial, clean, normalize=True).flatten()
+        if clean.shape[1] == 3:
+            lpips = self.lpips(adversarial, clean, normalize=True).flatten()
+        else:  # the mean over the channels, each as a grey image
+            pairs = zip(adversarial.split(1, 1), clean.split(1, 1), strict=True)
+            greys = ([x.expand(-1, 3, -1, -1) for x in pair] for pair in pairs)
+            lpips = torch.stack([self.lpips(*x, normalize=True).flatten() for x in greys]).mean(0)
         return torch.stack([ssim, lpips, (adversarial - clean).flatten(1).norm(dim=1)], dim=1)

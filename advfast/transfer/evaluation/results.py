@@ -69,7 +69,7 @@ class Evaluation:
     method: str
     recipe: str
     surrogate: str
-    target: int | None
+    target: int | str | None  # a text stands for a target for each image
     target_name: str
     eps: float
     victims: list[VictimResult]
@@ -86,6 +86,11 @@ class Evaluation:
     example: Example | None = field(compare=False, repr=False)
     surrogate_preprocessing: Preprocessing | None = None
     training_images: int = 0  # those of the scored images that the run was trained on
+    fit: str = "crop"
+
+    @property
+    def per_image(self) -> bool:
+        return isinstance(self.target, str)
 
     @property
     def black_box_mean(self) -> float | None:

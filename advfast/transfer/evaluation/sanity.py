@@ -10,11 +10,11 @@ from torch import Tensor
 from advfast.errors import InputError
 from advfast.models.classifier import FrozenClassifier
 from advfast.models.outputs import Network
-from advfast.models.preprocessing import DEFAULT_SIZE, IMAGENET, UNNORMALISED, Preprocessing
+from advfast.models.preprocessing import DEFAULT_SIZE, IMAGENET, Preprocessing
 from advfast.models.windows import on_windows
 from advfast.ops.precision import autocast
 from advfast.ops.uploads import per_channel
-from advfast.shapes import Size
+from advfast.shapes import Shape, Size
 
 # Accuracies, as shares of the way from chance to 1.
 _NEAR_CHANCE, _USEFUL = 0.03, 0.25
@@ -23,11 +23,12 @@ _GAIN = 0.1  # the least accuracy that counts as clearly better
 _SAMPLE, _PIECE, _LARGEST = 96, 16, 512
 _ROUND_OFF, _REPEATS = 1e-4, 100  # so many equal results show that a model is not random
 _USUAL = (
-    UNNORMALISED,
+    ((0,), (1,)),
     IMAGENET,
-    ((0.5,) * 3, (0.5,) * 3),
+    ((0.5,), (0.5,)),
     ((0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.201)),  # CIFAR-10's
-    ((0,) * 3, (1 / 255,) * 3),
+    ((0.1307,), (0.3081,)),  # MNIST's
+    ((0,), (1 / 255,)),
 )
 _ON_PURPOSE = "To score it as it is, give check_accuracy=False or --no-check-accuracy"
 
@@ -79,9 +80,9 @@ def check_class_order(name: str, predicted: list[int], labels: list[int]) -> Non
 
 @torch.no_grad()
 def check_preprocessing(
-    name: str, model: FrozenClassifier, right: Tensor, labels: Tensor, load: Load, sizes: set[int]
+    name: str, model: FrozenClassifier, right: Tensor, labels: Tensor, load: Load, own: Shape | None
 ) -> None:
-    """Try the usual normalisations, and also the images' own `sizes`, on a sample.
+    """Try the usual normalisations, and also the images' `own` size, on a sample.
 
     Images that the model gets `right` are run only where enough of its mistakes have been mended.
     """
@@ -91,20 +92,22 @@ def check_preprocessing(
         return
 
     def hits(other: Preprocessing, places: list[int]) -> Iterator[int]:
-        own, resized = model.preprocessing, on_windows(model, other.size)
+        stated, resized = model.preprocessing, on_windows(model, other.size)
         for start in range(0, len(places), _PIECE):
             x = load(other.size, piece := places[start : start + _PIECE])
             x = (x - per_channel(other.mean, x)) / per_channel(other.std, x)
-            x = x * per_channel(own.std, x) + per_channel(own.mean, x)
+            x = x * per_channel(stated.std, x) + per_channel(stated.mean, x)
             try:
                 yield int((resized(x).argmax(1).cpu() == labels[piece]).sum())
             except Exception:  # a model of one size may raise anything at another
                 return
 
     best, most = None, len(good)
-    others = {size for size in sizes if size <= _LARGEST} or {DEFAULT_SIZE}
-    for size in [model.size, *sorted(others - {model.size})]:
-        for other in (Preprocessing(size, *statistics) for statistics in _USUAL):
+    small = own and own.height == own.width <= _LARGEST and own.size != model.size
+    count = len(model.preprocessing.mean)
+    usual = [[count // len(v) * v for v in pair] for pair in _USUAL if len(pair[0]) in (1, count)]
+    for size in dict.fromkeys([model.size, own.size if own and small else DEFAULT_SIZE]):
+        for other in (Preprocessing(size, *statistics) for statistics in usual):
             gained = 0 if other == model.preprocessing else sum(hits(other, bad))
             if _clearly_better(gained, 0, len(sample)):
                 kept = sum(hits(other, good))

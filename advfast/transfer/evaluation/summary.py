@@ -19,6 +19,7 @@ class Setting(NamedTuple):
     images: str
     precision: str
     targeted: bool
+    per_image: bool
     surrogate: str
     method: str
     recipe: str
@@ -39,10 +40,12 @@ class Mean(NamedTuple):
 class Summary:
     setting: Setting
     evaluations: list[Evaluation]
-    trials: dict[str, dict[tuple[int | None, int], VictimResult]]  # by victim, then target and seed
+    trials: dict[
+        str, dict[tuple[int | str | None, int], VictimResult]
+    ]  # by victim, then target and seed
 
     @property
-    def targets(self) -> set[int | None]:
+    def targets(self) -> set[int | str | None]:
         return {result.target for result in self.evaluations}
 
     @property
@@ -64,7 +67,7 @@ class Summary:
         cells = {(result.target, result.seed) for result in self.evaluations}
         if not victims or any(self.trials.get(name, {}).keys() != cells for name in victims):
             return None
-        by_target: dict[int | None, dict[int, float]] = defaultdict(dict)
+        by_target: dict[int | str | None, dict[int, float]] = defaultdict(dict)
         for target, seed in cells:
             rates = [getattr(self.trials[name][target, seed], rate) for name in victims]
             if None in rates:

@@ -1,6 +1,7 @@
 """From clean images to adversarial ones within a budget, differentiably."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,25 +15,27 @@ from advfast.ops.uploads import per_channel
 from advfast.settings.transfer import Recipe
 from advfast.shapes import Shape, Size
 from advfast.transfer.generator.tiles import Tiles, detail
+from advfast.user_code import OWN
 
 # A perturbation is drawn larger than the budget and then projected, since tanh never reaches its
 # bounds, and smoothing shrinks it further.
-_OVERSHOOT = {"delta": 2.0, "tile": 1.2}
+_OVERSHOOT = {"delta": 2.0, "tile": 1.2, "perturbation": 1.2}
 _KEY_SIDE = 16
 
 Network = Callable[[Tensor], Tensor]
 
 
 class Generator(nn.Module):
-    """A network followed by smoothing, projection and clipping. It predicts one of four things.
+    """A network followed by smoothing, projection and clipping. It predicts one of five things.
 
     image: the whole image, as in the paper.
     scaled: a perturbation that is stretched until each channel's peak is eps, as in GAP.
+    perturbation: one that tanh bounds, from images in [0, 1]. It suits a user's network.
     delta: a learned pattern at three scales, plus any network's correction, which starts at 0.
     tile: the same with a small pattern that repeats.
 
     Each of several `targets` has a pattern of its own, which also tells the network the target.
-    The first two kinds get a small tile for that purpose alone.
+    The first three kinds get a small tile for that purpose alone.
 
     Where the network's output is too large, as at 299 px, a `published` one loses its top rows, as
     in its authors' code, and any other its bottom rows.
@@ -44,9 +47,11 @@ class Generator(nn.Module):
         super().__init__()
         self.predicts, self.sigma, self.shape = recipe.predicts, recipe.sigma, Shape.of(size)
         channels, *sides = self.shape
-        corrects, keyed = self.predicts in _OVERSHOOT, targets > 1
+        corrects, keyed = self.predicts in ("delta", "tile"), targets > 1
+        self.own = recipe.generator.startswith(OWN)  # its `network` is then set from outside
         inputs = channels * (3 if self.predicts == "tile" else 2 if corrects or keyed else 1)
-        self.network, self.patterns = _network(recipe, inputs, channels), nn.ParameterList()
+        self.network: Any = _network(recipe, inputs, channels)
+        self.inputs, self.patterns = inputs, nn.ParameterList()
         self.published = published
         if published and isinstance(self.network, ResNetGenerator):
             self.network.crops = False
@@ -75,14 +80,16 @@ class Generator(nn.Module):
         """`slots` are places in the list of targets. `frozen` stands in for the network, once that
         is trained. Unless `corrected`, a pattern goes without the network."""
         corrected = corrected and self.network is not None
-        if self.predicts in _OVERSHOOT:
+        if self.predicts in ("delta", "tile"):
             scores = self._delta if self.predicts == "delta" else self._tile
             candidate = clean + scores(clean, eps, frozen, slots, corrected)
             return smooth_project(candidate, clean, eps, sigma=self.sigma, smooth="delta")
         key = [self.patterns.over(clean, slots)] if isinstance(self.patterns, Tiles) else []
+        if self.predicts == "perturbation":
+            steps = _OVERSHOOT["perturbation"] * self._run(frozen, clean, *key).float().tanh()
+            return smooth_project(clean + eps * steps, clean, eps, sigma=self.sigma, smooth="delta")
         if self.predicts == "image":
-            assert self.network is not None
-            image = self.network.image(self._run(frozen, clean, *key))
+            image = (UNet if self.own else self.network).image(self._run(frozen, clean, *key))
             return smooth_project(image, clean, eps, sigma=self.sigma)
         statistics = IMAGENET if self.shape.channels == 3 else ((0.5,), (0.25,))
         mean, std = (per_channel(values, clean) for values in statistics)
@@ -131,7 +138,8 @@ class Generator(nn.Module):
         if others:
             x = torch.cat([x, *(other.expand_as(x) for other in others)], dim=1)
             x = x.contiguous(memory_format=torch.channels_last)
-        assert self.network is not None
+        if self.own:  # in the plain layout, which `view` needs
+            return (self.network if frozen is None else frozen)(x.contiguous())
         scores = fused(self.network, x) if frozen is None else frozen(x)
         return scores[:, :, -x.shape[2] :, : x.shape[3]] if self.published else scores
 

@@ -29,10 +29,15 @@ class Cbla(GeneratorMethod):
         slots = self.slots(clean)
         adversarial = self.generated(clean, slots)
         logits = (self._on_views if self.recipe.views == "sic" else self.surrogate)(adversarial)
+        mean = self.aimed(self._criterion, logits, clean, slots)
+        return len(logits) // len(clean) * mean  # the sum of each view's mean
+
+    def _criterion(self, logits: Tensor, classes: int | Tensor) -> Tensor:
+        if self.own_loss is not None:
+            return self.own_loss(logits.float(), per_row(logits, classes)).mean()
         # Two logits are about opposite, so their cosine is a step, with no gradient.
         flat = self.recipe.loss == "cosine" and self.surrogate.classes == 2
-        mean = self.aimed(_margin if flat else LOSSES[self.recipe.loss], logits, clean, slots)
-        return len(logits) // len(clean) * mean  # the sum of each view's mean
+        return (_margin if flat else LOSSES[self.recipe.loss])(logits, classes)
 
     def _on_views(self, images: Tensor) -> Tensor:
         model, params, count = self.surrogate, self.view_params(images), len(images)

@@ -7,6 +7,9 @@ from typing import Any
 from advfast.errors import InputError
 from advfast.settings.training import Length
 from advfast.settings.transfer import MethodSettings, Recipe, RecipeChanges
+from advfast.transfer.method import GeneratorMethod
+from advfast.transfer.methods.registry import METHODS
+from advfast.user_code import OWN, name_of, resolved
 
 _FAST = Recipe(
     eps=16 / 255,
@@ -52,8 +55,11 @@ _UNUSED = {
 
 @dataclass(frozen=True)
 class Choice:
-    """A named recipe with the user's changes."""
+    """A method, and a named recipe with the user's changes."""
 
+    method: str
+    kind: type[GeneratorMethod]
+    code: dict[str, Any]  # the user's own method, loss and generator
     name: str
     recipe: Recipe
     length: Length
@@ -66,21 +72,46 @@ class Choice:
         shown = [
             f"eps={255 * self.changes[key]:.3g}/255"
             if key == "eps"
-            else f"{key}={self.changes[key]}"
+            else f"{key}={str(self.changes[key]).removeprefix(OWN)}"
             for key in self.differing
         ]
         return f"{self.name} ({', '.join(shown)})" if shown else self.name
 
 
-def choose_recipe(method: str, options: Mapping[str, Any]) -> Choice:
+def _method(given: Any) -> tuple[str, type[GeneratorMethod], str]:
+    """Its name, its class, and the method that it derives from, whose recipes it takes."""
+    kind = METHODS.get(given.lower()) if isinstance(given, str) else given
+    if not (isinstance(kind, type) and issubclass(kind, GeneratorMethod)):
+        raise InputError(
+            f"method must be one of {', '.join(RECIPES)}, or a class that derives from"
+            f" advfast.transfer.GeneratorMethod, not {given!r}"
+        )
+    if isinstance(given, str):
+        return given.lower(), kind, given.lower()
+    if kind.loss is GeneratorMethod.loss and kind.losses is GeneratorMethod.losses:
+        raise InputError(f"{kind.__name__} needs a method loss(self, batch, progress)")
+    base = next((name for name, known in METHODS.items() if issubclass(kind, known)), "cbla")
+    return base if METHODS[base] is kind else kind.__name__, kind, base
+
+
+def choose_recipe(given: Any, options: Mapping[str, Any]) -> Choice:
     """What the options of `train` ask for. The title lists changes in their order."""
-    if method not in RECIPES:
-        raise InputError(f"method must be one of {', '.join(RECIPES)}, not {method!r}")
+    method, kind, family = _method(resolved(given))
     own = {key: value for key, value in options.items() if key in MethodSettings.model_fields}
     settings = MethodSettings.of(own)
     changes = {key: getattr(settings, key) for key in own if key in RecipeChanges.model_fields}
-    name, recipe = settings.recipe, RECIPES[method][settings.recipe]
-    base = {k: v for k, v in asdict(recipe).items() if k not in _UNUSED.get(method, ())}
+    code: dict[str, Any] = {} if kind is METHODS[family] else {"method": kind}
+    for key in changes.keys() & {"loss", "generator"}:
+        if callable(found := resolved(changes[key])):
+            code[key], changes[key] = found, OWN + name_of(found)
+        elif found is not changes[key] or found.startswith(OWN):
+            raise InputError(f"your own {key} must be a function or a module, not {found!r:.80}")
+    if "loss" in code and not issubclass(kind, METHODS["cbla"]):
+        raise InputError(f"{method} has a loss of its own: give yours to cbla")
+    name, recipe = settings.recipe, RECIPES[family][settings.recipe]
+    if "generator" in code:
+        recipe = replace(recipe, predicts="perturbation")
+    base = {k: v for k, v in asdict(recipe).items() if k not in _UNUSED.get(family, ())}
     if unknown := changes.keys() - base.keys():
         raise InputError(f"unknown setting {min(unknown)!r}: {method} has {', '.join(base)}")
     if changes.get("predicts", recipe.predicts) != "tile":
@@ -93,7 +124,8 @@ def choose_recipe(method: str, options: Mapping[str, Any]) -> Choice:
     if recipe.generator == "none" and recipe.predicts not in ("delta", "tile"):
         raise InputError("a generator with no network is the method `pattern`")
     differing = [k for k, v in changes.items() if v != base[k] or (name == "fast" and k in SCALED)]
-    return Choice(name, recipe, settings.length(DEFAULT_LENGTHS[name]), changes, differing)
+    length = settings.length(DEFAULT_LENGTHS[name])
+    return Choice(method, kind, code, name, recipe, length, changes, differing)
 
 
 def stored_recipe(settings: Mapping[str, Any]) -> Recipe:
