@@ -32,7 +32,8 @@ from advfast.training.hardware import pick_device
 # Files, and the number of processes that share each.
 TESTS = {
     "gpu/test_replay.py": 3, "ops/test_sic_views.py": 2, "gpu/test_training.py": 1,
-    "ops/test_smooth_project.py ops/test_cosine_loss.py": 1, "ops/test_dispatch.py": 1,
+    "ops/test_smooth_project.py ops/test_cosine_loss.py": 1,
+    "ops/test_dispatch.py ops/test_projected_step.py": 1,
     "retrieval/test_search.py": 1, "retrieval/test_metrics.py": 1, "data/test_dali.py": 1,
 }  # fmt: skip
 ALONE = "gpu/test_launches.py"  # it takes half of an H100's memory
@@ -46,7 +47,7 @@ def cases(tiny):
     images = {"batch": 2, "size": 16} if tiny else {"batch": 256}
     model = {"surrogate": "test_resnet", "size": 32} if tiny else {}
     codes = {"queries": 5, "database": 200} if tiny else {}
-    return {
+    found = {
         "copy": bench.copy(**images),
         "smooth_project": bench.smooth_project(**images, channels_last=True),
         "sic_views": bench.sic_views(**images, dtype=torch.bfloat16),
@@ -55,7 +56,12 @@ def cases(tiny):
         "step 64": bench.step(batch=2 if tiny else 64, **model),
         "search": bench.search(**codes),
         "cosine_loss": bench.cosine_loss(),
+        "projected_step": bench.projected_step(**images),
     }
+    for job in ("step 16", "step 64"):  # there is time to compile the target's and the fastest
+        for name in ("compile bf16", "reduce-overhead"):
+            found[job].contenders.pop(name, None)
+    return found
 
 
 def targets(timings):

@@ -30,7 +30,7 @@ def test_it_goes_on_past_a_failure_and_a_crash(tmp_path, monkeypatch):
     assert check.main(["--rehearse", "--out", str(out), "--only", "toy|time ops"]) == 1
     report = json.loads(out.read_text())
     outcomes = [row["outcome"] for row in report["results"]]
-    assert outcomes == ["passed", "failed", "skipped", "failed", *["timed"] * 7]
+    assert outcomes == ["passed", "failed", "skipped", "failed", *["timed"] * 9]
     assert "1 == 2" in report["results"][1]["detail"]
     assert report["rehearsal"]
     assert not report["targets"]
