@@ -68,6 +68,7 @@ def assert_whole_and_unspilled(binaries):
     assert not [binary for binary in binaries if binary.stack]
 
 
+@pytest.mark.slow
 def test_training_moves_pixels_as_vectors():
     assert_whole_and_unspilled(binaries := compile_launches(launch_as_training_does))
     for binary in binaries:
@@ -87,12 +88,14 @@ def launch_projected_steps():
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 def test_the_projected_step_compiles_and_spills_nothing():
     binaries = compile_launches(launch_projected_steps)
     assert len({binary[:2] for binary in binaries}) == 2 * len(ARCHITECTURES)
     assert not [binary for binary in binaries if binary.stack]
 
 
+@pytest.mark.slow
 def test_the_smallest_inputs_compile():
     assert_whole_and_unspilled(compile_launches(launch_the_smallest))
 

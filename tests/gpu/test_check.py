@@ -23,6 +23,7 @@ def _from_the_root(monkeypatch):
     monkeypatch.chdir(Path(__file__).parents[2])
 
 
+@pytest.mark.slow
 def test_it_goes_on_past_a_failure_and_a_crash(tmp_path, monkeypatch):
     (tmp_path / "test_toy.py").write_text(TOY_TESTS)
     monkeypatch.setattr(check, "TESTS", {str(tmp_path / "test_toy.py"): 1})

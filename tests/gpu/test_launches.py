@@ -16,6 +16,7 @@ def failures(device):
     return [outcome for outcome in check_kernels(device) if not outcome.passed]
 
 
+@pytest.mark.slow
 def test_the_doctor_passes_the_triton_kernels():
     with use_backend("triton"):
         assert not failures(DEVICE)

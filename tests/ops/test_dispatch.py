@@ -45,6 +45,7 @@ def test_opcheck(real_device, layout):
         assert set(torch.library.opcheck(op.default, args).values()) == {"SUCCESS"}
 
 
+@pytest.mark.slow
 def test_compiles_to_one_graph(real_device):
     compiled = torch.compile(chain, fullgraph=True)
     for count, size in [(2, 9), (3, 12)]:  # the second call makes the shapes dynamic

@@ -97,6 +97,7 @@ def descend(out, method, root, **options):
 
 
 @pytest.mark.parametrize(("method", "fine_tune"), [("dcmh", False), ("cmhh", True)])
+@pytest.mark.slow
 def test_ranks_and_pieces_see_every_pair(on_ranks, tmp_path, backbone, method, fine_tune):
     root = write_images(tmp_path, NAMES) if fine_tune else None
     options = {"backbone": backbone, "fine_tune": fine_tune}

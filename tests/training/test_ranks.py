@@ -46,6 +46,7 @@ def test_a_batch_must_have_a_sample_for_each_piece(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_dead_rank_ends_the_job_and_it_resumes_exactly(on_ranks, tmp_path):
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     on_ranks(2, train, whole)

@@ -54,6 +54,7 @@ def files(folder):
     return sorted(path.relative_to(folder) for path in folder.rglob("*"))
 
 
+@pytest.mark.slow
 def test_carries_on_after_a_crash_in_training_and_in_scoring(tmp_path):
     whole, run = tmp_path / "whole", tmp_path / "run"
     expected = short(whole, snapshots=True)
@@ -94,6 +95,7 @@ def descend(out, **options):
         short(out, "regenet", pixels=False, steps=2, eps=0.5, text_eps=0.5, **options)
 
 
+@pytest.mark.slow
 def test_ranks_and_pieces_give_the_whole_batchs_gradient(on_ranks, tmp_path):
     descend(tmp_path / "one")
     with patch("torch.optim.SGD.step"):

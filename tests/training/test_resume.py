@@ -46,6 +46,7 @@ def assert_same_run(folder, whole):
     assert not (folder / CHECKPOINT).exists()
 
 
+@pytest.mark.slow
 def test_a_resumed_run_makes_only_the_missing_steps(tmp_path, whole):
     for step in (1, 2, 4, 9):
         crash(tmp_path, step, snapshots=True)
@@ -74,6 +75,7 @@ def die_at_sync(folder, count):
     train(folder, snapshots=True)
 
 
+@pytest.mark.slow
 def test_sigkill_within_saves(tmp_path, whole):
     draws, kills = random.Random(0), 0
     while not (tmp_path / "weights.safetensors").exists():
@@ -90,6 +92,7 @@ def slowly(method, step):
     time.sleep(120 if step == 150 else 0.002)  # so that the run cannot end before its kill
 
 
+@pytest.mark.slow
 def test_sigkill_at_random_moments(tmp_path):
     draws, length, folder = random.Random(0), Length(steps=150), tmp_path / "killed"
     options = {"checkpoint_every": 0.01, "hook": slowly}
@@ -259,6 +262,7 @@ def test_unfit_runs_are_named(tmp_path, monkeypatch):
         train(ours)
 
 
+@pytest.mark.slow
 def test_memory_stays_flat(tmp_path):
     counts = {}
 

@@ -194,6 +194,7 @@ def test_each_image_counts_once(on_ranks, photos, run, tmp_path, count, batch_si
         assert "cannot read" in outcome
 
 
+@pytest.mark.slow
 def test_torchrun(photos, tmp_path):
     save_file(
         timm.create_model("test_resnet", num_classes=3).state_dict(), tmp_path / "net.safetensors"
