@@ -19,8 +19,8 @@ def main(
         out=out / "generator",
     )  # fmt: skip
     results = evaluate(
-        attack, "noise", "mim", data=held_out, victims=mine, surrogate=mine, iterations=40,
-        eps=0.3, defences="bit-red=2", out=out,
+        attack, "noise", "mim", data=held_out, victims=mine, iterations=40, eps=0.3,
+        defences="bit-red=2", out=out,
     )  # fmt: skip
     report(out, out=out / "report.html")
     return results

@@ -134,9 +134,12 @@ class AttackSettings(CallSettings):
         about("A target for each image: a column such as TargetClass; in Python also a tensor."),
     ] = None
     generator: Annotated[Any, about(_NETWORK)] = None
-    surrogate: Annotated[Any, about("For mim and dim. [default: the first run's, or resnet50]")] = (
-        None
-    )
+    surrogate: Annotated[
+        Any,
+        about(
+            "For mim and dim. [default: the first run's; or resnet50, if the victims have its classes]"
+        ),
+    ] = None
     iterations: Annotated[
         Iterations | None, about("Of mim and dim; 20 is quick. [default: 300]")
     ] = None

@@ -59,10 +59,10 @@ def test_commands(cli):
 
     # The run names its surrogate's file, which only the user may have loaded.
     Path("mine.py").write_text(CODE + "\n")
-    Path("other.py").write_text("from tests.transfer.test_own import Network, Patterns")
+    Path("other.py").write_text("from tests.transfer.test_own import *\nother = Patterns(gain=2)")
     Path("ran").unlink()
     with pytest.raises(SystemExit, match=r"give a surrogate.*can run code"):
-        cli(f"evaluate run mim {own} --victims mine.py:Patterns".replace("mine", "other"))
+        cli(f"evaluate run mim {own.replace('mine', 'other')} --victims other.py:other")
     assert not Path("ran").exists()
 
 

@@ -81,6 +81,19 @@ def test_training_moves_pixels_as_vectors():
             assert {kind for kind in kinds if "LDG" in kind} == {"LDG.128"}, binary
 
 
+def launch_on_other_channels():
+    for channels in (1, 4):
+        x = torch.empty(2, channels, 32, 48)
+        both_ways(smooth_project, x.clone(), x, 0.1)
+        both_ways(sic_views, x, sample_views(2, square=False))
+    both_ways(cosine_loss, torch.empty(2, 10), 3)
+
+
+@pytest.mark.slow
+def test_other_channels_compile_and_spill_nothing():
+    assert_whole_and_unspilled(compile_launches(launch_on_other_channels))
+
+
 def launch_projected_steps():
     with use_backend("triton"):
         for x, norm in itertools.product((images(2, 224), torch.empty(1, 1)), ("linf", "l2")):

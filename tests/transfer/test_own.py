@@ -226,7 +226,7 @@ def test_an_attack_adapts_to_a_function():
     def rounded(images):
         return images.mul_(255).round_().div_(255).numpy()
 
-    options = {"surrogate": MODEL, "target": 2, "iterations": 5, "adapt": True}
+    options = {"target": 2, "iterations": 5, "adapt": True}
     results = scored("mim", defences=[mirror, rounded, "jpeg=99", "jpeg=98"], **options)
     assert [r.defence for r in results] == ["none", "mirror", "rounded", "jpeg=99", "jpeg=98"]
     assert [r.victims[0].asr.value for r in results[:3]] == [1, 1, 1]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from advfast.data.image_source import Batches, Order
 from advfast.data.sources.decoded import Decoded
-from advfast.data.sources.samples import as_array, channels_last, checked
+from advfast.data.sources.samples import as_array, channels_last, checked, packed
 from advfast.errors import InputError
 from advfast.shapes import Shape
 
@@ -34,15 +34,24 @@ class Arrays(Decoded):
         viewable = isinstance(images, Tensor) and images.is_cpu and images.dtype != torch.bfloat16
         self._images = as_array(images) if viewable else images
         self._others, self._key = columns or {}, label_key
+        self._sound = np.zeros(len(images), bool)  # known to need no check or conversion
         super().__init__(name, len(images))
 
-    def _take(self, rows: Sequence[int]) -> np.ndarray:
-        taken = as_array(self._images[list(rows)])
+    def _take(self, rows: list[int]) -> np.ndarray:
+        if isinstance(self._images, Tensor):
+            taken = channels_last(as_array(self._images[rows]))
+        else:
+            every = channels_last(np.asarray(self._images))
+            taken = packed([every[row] for row in rows])
         # What was read is left to the page cache, so that the process does not seem to grow.
         mapping = getattr(self._images, "base", None)
         if isinstance(mapping, mmap.mmap) and getattr(self._images, "mode", "") == "r":
             mapping.madvise(mmap.MADV_DONTNEED)
-        return checked(channels_last(taken), self.name)
+        if self._sound[rows].all():
+            return taken
+        images = checked(taken, self.name)
+        self._sound[rows] = images is taken
+        return images
 
     def batches(self, order: Order, shape: Shape, *, skip: bool = False) -> Batches:
         if shape != self._shape(self.rows[0]):
@@ -54,7 +63,7 @@ class Arrays(Decoded):
             yield indices, torch.from_numpy(taken).permute(0, 3, 1, 2)
 
     def _load(self, order: Iterable[Sequence[int]]) -> Iterator[Sequence[np.ndarray]]:
-        return (list(self._take(rows)) if rows else [] for rows in order)
+        return (list(self._take(list(rows))) if rows else [] for rows in order)
 
     def _image(self, row: int) -> np.ndarray:
         return self._take([row])[0]

@@ -17,7 +17,7 @@ import torch
 from advfast.data.image_source import Batches, ImageSource, Order, class_indices
 from advfast.data.images import fitted
 from advfast.data.labels import labels_from_file
-from advfast.data.sources.samples import LABEL_KEYS, first_of
+from advfast.data.sources.samples import LABEL_KEYS, first_of, packed
 from advfast.data.sources.spool import Spool
 from advfast.data.table import plain_name
 from advfast.errors import InputError
@@ -79,10 +79,12 @@ class Decoded(ImageSource):
                 if cache is not None and not (new[row] is original and self._holds(row)):
                     cache.put(row, new[row])
             wanted = (self.rows[index] for index in indices)
-            images = [new[r] if cache is None or r in new else cache[r] for r in wanted]
+            images = [
+                cache.compact(r) if cache is not None and r in cache else new[r] for r in wanted
+            ]
             if len({image.dtype for image in images}) > 1:
                 images = [x / np.float32(255) if x.dtype == np.uint8 else x for x in images]
-            yield indices, torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2)
+            yield indices, torch.from_numpy(packed(images)).permute(0, 3, 1, 2)
 
     def cached(self) -> Self:
         twin = copy.copy(self)

@@ -1,7 +1,7 @@
 """A data set's samples, as users write them: an image, a tuple or a dict."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,6 +89,18 @@ def channels_last(images: np.ndarray) -> np.ndarray:
     first, second, last = images.shape[1:]
     is_last = first not in (1, 3) and last < min(first, second)
     return images if is_last else images.transpose(0, 2, 3, 1)
+
+
+def packed(images: Sequence[np.ndarray]) -> np.ndarray:
+    """Stack (H, W, C) views as one dense (N, H, W, C) array."""
+    batch = np.empty((len(images), *images[0].shape), images[0].dtype)
+    for place, image in zip(batch, images, strict=True):
+        if image.flags.c_contiguous:
+            place[...] = image
+        else:  # several times as fast as one transposing copy
+            for channel in range(image.shape[2]):
+                place[..., channel] = image[..., channel]
+    return batch
 
 
 def checked(pixels: np.ndarray, where: str) -> np.ndarray:

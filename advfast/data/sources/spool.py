@@ -7,8 +7,9 @@ import weakref
 import numpy as np
 
 from advfast.data.cache import disk_has_room, limit_bytes
+from advfast.data.sources.samples import packed
 
-_Kind = tuple[tuple[int, ...], bool, str, str]  # shape, whether planar, stored and given dtype
+_Kind = tuple[tuple[int, ...], str, str]  # shape, stored and given dtype
 
 
 class Spool:
@@ -30,28 +31,31 @@ class Spool:
             return True
         if (limited and self._end + image.nbytes > self._limit) or not disk_has_room(self._end):
             return False
-        planar = not image.flags.c_contiguous  # kept in its own order, which needs no shuffling
-        stored = image.transpose(2, 0, 1) if planar else image
+        (stored,) = packed([image])
         if image.dtype != np.uint8:  # most floats are grey levels, which take a quarter
             levels = (stored * 255 + 0.5).astype(np.uint8)
             stored = levels if np.array_equal(_floats(levels), stored) else stored
         try:
-            if os.pwrite(self._file.fileno(), stored.tobytes(), self._end) < stored.nbytes:
+            if os.pwrite(self._file.fileno(), stored.data, self._end) < stored.nbytes:
                 return False
         except OSError:
             return False
-        kind = stored.shape, planar, stored.dtype.str, image.dtype.str
+        kind = stored.shape, stored.dtype.str, image.dtype.str
         self._places[row] = self._end, self._kinds.setdefault(kind, kind)
         self._end += stored.nbytes
         return True
 
     def __getitem__(self, row: int) -> np.ndarray:
-        start, (shape, planar, stored, given) = self._places[row]
-        image = np.empty(shape, stored)
+        image, (*_, given) = self.compact(row), self._places[row][1]
+        return image if image.dtype == given else _floats(image)
+
+    def compact(self, row: int) -> np.ndarray:
+        """The image, as uint8 if it was given as floats that are grey levels."""
+        start, (shape, dtype, _) = self._places[row]
+        image = np.empty(shape, dtype)
         if os.preadv(self._file.fileno(), [image.data], start) < image.nbytes:
             raise OSError("the temporary file of images was cut short")
-        image = image if stored == given else _floats(image)
-        return image.transpose(1, 2, 0) if planar else image
+        return image
 
 
 def _floats(levels: np.ndarray) -> np.ndarray:

@@ -10,7 +10,8 @@ import torch
 from advfast.data.classes import IMAGENET_CLASSES
 from advfast.data.sources import ImageSource
 from advfast.errors import InputError
-from advfast.models.ensemble import Classifiers, Surrogate, load_surrogate
+from advfast.models.classifier import WITH_BACKGROUND
+from advfast.models.ensemble import Surrogate, load_surrogate
 from advfast.models.preprocessing import DEFAULT_SIZE
 from advfast.settings.transfer import AttackSettings
 from advfast.shapes import Shape
@@ -93,7 +94,12 @@ def as_attacks(
     model, record = None, NO_SURROGATE
     like: Adversary | Surrogate | None = first
     if gradients or surrogate is not None:
-        like = model = _surrogate(surrogate, first, device, source.suggested_shape())
+        if surrogate is None:
+            like = model = _default_surrogate(first, victims, device)
+        else:
+            like = model = load_surrogate(
+                surrogate, device, pick_dtype(device), source.suggested_shape()
+            )
         record = describe(model)
     elif first:
         record = first.surrogate
@@ -185,19 +191,25 @@ def own_attack(name: str, given: Any) -> _Own:
     return _Own(name, attack)
 
 
-def _surrogate(
-    given: Classifiers | None, first: Adversary | None, device: torch.device, like: Shape | None
+def _default_surrogate(
+    first: Adversary | None, victims: Callable[[], Sequence[Surrogate]], device: torch.device
 ) -> Surrogate:
-    dtype = pick_dtype(device)
-    if given is not None or first is None:
-        return load_surrogate("resnet50" if given is None else given, device, dtype, like)
+    """The first run's. With no run it is ResNet-50, or a first victim that is not ImageNet's."""
+    if first is None:
+        own = [m for m in victims()[:1] if m.classes not in (IMAGENET_CLASSES, WITH_BACKGROUND)]
+        return own[0] if own else load_surrogate("resnet50", device, pick_dtype(device))
     if isinstance(first, iterative.Iterative):
         return first.model
     try:
         with only_code():
-            model = load_surrogate(first.surrogate["name"], device, dtype, first.shape)
+            model = load_surrogate(first.surrogate["name"], device, pick_dtype(device), first.shape)
     except InputError as error:
-        raise InputError(f"give a surrogate: that of {first.name} does not load: {error}") from None
+        # A user's own model has no name to load it by, but is often among the victims.
+        own = [m for m in victims() if m.fingerprint == first.surrogate["fingerprint"]]
+        if not own:
+            problem = f"give a surrogate: that of {first.name} does not load: {error}"
+            raise InputError(problem) from None
+        model = own[0]
     if not is_surrogate(model, first.surrogate, first.size, device):
         raise InputError(f"{first.name} was trained against another {model.name}: give a surrogate")
     if preprocessing_of(first.surrogate, first.size) not in (None, model.preprocessing):
