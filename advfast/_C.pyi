@@ -37,6 +37,9 @@ def smooth_project_backward(
 def projected_step(
     size: Sequence[int], tensors: Sequence[int], eps: float, l2: bool, threads: int, /
 ) -> None: ...
+def interleave(
+    images: Sequence[int], pixels: int, floats: bool, out: int, threads: int, /
+) -> None: ...
 def cosine_loss(
     logits: int,
     bf16: bool,

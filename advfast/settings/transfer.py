@@ -136,9 +136,7 @@ class AttackSettings(CallSettings):
     generator: Annotated[Any, about(_NETWORK)] = None
     surrogate: Annotated[
         Any,
-        about(
-            "For mim and dim. [default: the first run's; or resnet50, if the victims have its classes]"
-        ),
+        about("For mim and dim. [default: the first run's, resnet50 or the first victim]"),
     ] = None
     iterations: Annotated[
         Iterations | None, about("Of mim and dim; 20 is quick. [default: 300]")

@@ -57,6 +57,14 @@ void bind_ops(py::module_& module) {
       },
       no_gil);
 
+  module.def(
+      "interleave",
+      [](std::vector<Address> images, int64_t pixels, bool floats, Address out, int threads) {
+        ADVFAST_DISPATCH(interleave)(images.data(), images.size(), pixels, floats, at<void>(out),
+                                     threads);
+      },
+      no_gil);
+
   // `targets` is 0 where every row has `target`. Returns false for a target out of range.
   module.def(
       "cosine_loss",

@@ -19,6 +19,11 @@ template <Level>
 void smooth_project_backward(Shape, Smoothing, Batch grad, const uint8_t* held, float* out,
                              int threads);
 
+// Stacks planar RGB images of floats or bytes, at these addresses, as one channels-last batch.
+template <Level>
+void interleave(const uintptr_t* images, int64_t count, int64_t pixels, bool floats, void* out,
+                int threads);
+
 struct Logits {
   const void* data;
   bool bf16;

@@ -15,6 +15,7 @@ from advfast.data.images import read_image, write_png
 from advfast.data.loader import in_order
 from advfast.data.sources import open_images
 from advfast.errors import InputError
+from advfast.native import LEVELS
 from advfast.ops.quantise import as_floats
 from advfast.shapes import Shape
 
@@ -91,6 +92,14 @@ def test_every_form_gives_the_same_images(form, tmp_path):
     assert torch.equal(pixels(part), FLOATS[[4, 1]])
     assert (part.labels(5), part.targets(9, torch.arange(7))) == ([4, 0], [4, 1])
     assert part.fingerprint() != source.fingerprint() == part.whole().fingerprint()
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_planar_images_are_packed_at_every_level(level, use_simd):
+    use_simd(level)
+    images = torch.randint(256, (5, 3, 131, 127), dtype=torch.uint8)
+    for data in (images, images / 255, images[:, :, ::2]):
+        assert torch.equal(pixels(open_images(data), Shape(*data.shape[1:])), as_floats(data))
 
 
 def test_floats_between_grey_levels_are_kept():

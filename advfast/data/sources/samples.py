@@ -13,6 +13,7 @@ from advfast.data.image_source import plain_label
 from advfast.data.images import own_pixels, upright
 from advfast.data.table import plain_name
 from advfast.errors import InputError
+from advfast.native import extension
 
 IMAGE_KEYS = ("image", "images", "img", "imgs", "pixelvalues", "x", "input", "inputs", "data")
 LABEL_KEYS = ("label", "labels", "y", "class", "cls", "finelabel", "target", "targets", "1")
@@ -93,14 +94,21 @@ def channels_last(images: np.ndarray) -> np.ndarray:
 
 def packed(images: Sequence[np.ndarray]) -> np.ndarray:
     """Stack (H, W, C) views as one dense (N, H, W, C) array."""
-    batch = np.empty((len(images), *images[0].shape), images[0].dtype)
-    for place, image in zip(batch, images, strict=True):
-        if image.flags.c_contiguous:
-            place[...] = image
-        else:  # several times as fast as one transposing copy
-            for channel in range(image.shape[2]):
-                place[..., channel] = image[..., channel]
-    return batch
+    shape, dtype = images[0].shape, images[0].dtype
+    height, width, channels = shape
+    batch = np.empty((len(images), *shape), dtype)
+    planar = (width * dtype.itemsize, dtype.itemsize, height * width * dtype.itemsize)
+    if (
+        channels == 3
+        and dtype in (np.uint8, np.float32)
+        and all((x.shape, x.strides, x.dtype) == (shape, planar, dtype) for x in images)
+    ):  # torch's layout, which NumPy reorders slowly
+        addresses, threads = [image.ctypes.data for image in images], torch.get_num_threads()
+        extension.interleave(
+            addresses, height * width, dtype.kind == "f", batch.ctypes.data, threads
+        )
+        return batch
+    return np.stack(images, out=batch)
 
 
 def checked(pixels: np.ndarray, where: str) -> np.ndarray:
