@@ -1,6 +1,8 @@
 """Simplify a frozen graph, and fit what torch runs of it to channels-last."""
 
 import copy
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
+from advfast.engine import thrifty
 from advfast.engine.effects import arguments
 from advfast.engine.graph import Graph, MethodCall, Node
 from advfast.engine.workarounds import avg_pool2d
@@ -106,13 +109,25 @@ def fold(graph: Graph) -> Graph:
     return graph.rewrite(merge)
 
 
+def _named(name: str, function: Callable[..., Tensor], *args: Any) -> Callable[..., Tensor]:
+    bound: Any = partial(function, *args)
+    bound.__name__ = name
+    return bound
+
+
 def cast(graph: Graph, dtype: torch.dtype) -> Graph:
     """Lay out and cast the weights that torch runs, which autocast would do at every call."""
 
     def rule(node: Node) -> Node:
         kind = type(node.layer)
         if kind is nn.Conv2d:
-            node.target = copy.deepcopy(node.layer).to(dtype).to(memory_format=torch.channels_last)
+            layer = copy.deepcopy(node.layer).to(dtype).to(memory_format=torch.channels_last)
+            node.target = _named(node.name, thrifty.convolve, layer)
+        elif isinstance(norm := node.layer, nn.BatchNorm2d) and norm.running_var is not None:
+            scale = (norm.running_var + norm.eps).rsqrt() * (norm.weight if norm.affine else 1)
+            node.target = _named(
+                node.name, thrifty.normalise, copy.deepcopy(norm), scale[:, None, None]
+            )
         elif kind is nn.Linear and dtype is not torch.float32:
             node.target = copy.deepcopy(node.layer).to(dtype)
         elif kind is nn.AvgPool2d:

@@ -15,11 +15,11 @@ from advfast.engine.effects import writes_in_place
 from advfast.engine.graph import Graph, Node, substitute
 from advfast.engine.lower import Lowering, Seen, holds
 from advfast.engine.program import Arena
-from advfast.engine.region import Region, has_layers
+from advfast.engine.region import Region, has_layers, unobserved
 from advfast.engine.steps import fuse, needed
 from advfast.engine.views import Count, Repeated, Sizes, View
 from advfast.native import extension
-from advfast.ops.dispatch import backend_for, untraced
+from advfast.ops.dispatch import backend_for
 from advfast.trees import leaves, map_leaves
 
 _BRANCHES = 64  # sizes of input that are remembered at one place in a graph
@@ -79,7 +79,7 @@ class Lowered:
     def __call__(self, *inputs: Tensor) -> Any:
         graph, autocast = self._graph, torch.is_autocast_enabled("cpu")
         dtype = torch.get_autocast_dtype("cpu") if autocast else torch.float32
-        if not (untraced(inputs) and has_layers(dtype) and backend_for(inputs[0]) == "cpp"):
+        if not (unobserved(inputs) and has_layers(dtype) and backend_for(inputs[0]) == "cpp"):
             self._path = []
             return graph(*inputs)
         tuning = self._tunings[dtype, extension.level()]

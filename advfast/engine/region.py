@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from advfast.engine.convolution import Convolution
 from advfast.engine.layers import Concatenation, Constant
@@ -13,7 +14,7 @@ from advfast.engine.plan import Plan, Unsupported
 from advfast.engine.program import SAVED, Arena, Map, Program, buffers, lay_out
 from advfast.engine.steps import Step
 from advfast.native import extension
-from advfast.ops.dispatch import refuse_second_derivative
+from advfast.ops.dispatch import refuse_second_derivative, untraced
 
 _PLANS = 64  # batch sizes that a region in training remembers
 
@@ -23,6 +24,11 @@ def has_layers(dtype: torch.dtype) -> bool:
     return dtype in (torch.float32, torch.bfloat16) and extension.has_layers(
         dtype is torch.bfloat16
     )
+
+
+def unobserved(inputs: Sequence[Tensor]) -> bool:
+    """Whether neither a tracer nor forward-mode autograd needs to see torch's own ops."""
+    return untraced(inputs) and all(unpack_dual(x).tangent is None for x in inputs)
 
 
 class Port(NamedTuple):

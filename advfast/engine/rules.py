@@ -374,6 +374,7 @@ _layer(nn.AdaptiveAvgPool2d, _adaptive_avg_pool2d, "output_size")
 _layer(nn.MaxPool2d, _max_pool2d, f"{_POOL} dilation ceil_mode return_indices")
 _layer(nn.AvgPool2d, _avg_pool2d, f"{_POOL} ceil_mode count_include_pad divisor_override")
 _layer(nn.ReflectionPad2d, _reflection_pad2d, "padding")
+_layer(nn.BatchNorm1d, _batch_norm, "running_mean running_var weight bias training momentum eps")
 LAYER_RULES[nn.ConvTranspose2d] = _conv_transpose2d
 LAYER_RULES[nn.MultiheadAttention] = _multihead_attention
 LAYER_RULES[nn.BatchNorm2d] = _batch_norm2d

@@ -10,6 +10,7 @@ import timm
 import torch
 import torchvision
 from torch import nn
+from torch.autograd import forward_ad
 
 from advfast import freeze
 from advfast.errors import InputError
@@ -247,6 +248,17 @@ def test_a_second_derivative_works_or_raises():
     torch.testing.assert_close(*(torch.func.jacrev(m)(x) for m in (frozen, model)))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_forward_mode_keeps_its_tangent():
+    model, (x, tangent) = small(), torch.randn(2, 1, 3, 12, 12)
+    frozen = freeze(model)
+    with forward_ad.dual_level():
+        found = [
+            forward_ad.unpack_dual(m(forward_ad.make_dual(x, tangent))) for m in (frozen, model)
+        ]
+    torch.testing.assert_close(*found)
+
+
 def test_the_first_call_leaves_the_random_state_alone():
     frozen, x = freeze(small()), torch.rand(1, 3, 12, 12)
     state = torch.get_rng_state()
@@ -290,3 +302,28 @@ def test_the_blocks_of_transformers_models(family):
     decisions = frozen.explain()
     assert any(name.endswith(".1") and x.accelerated for name, x in decisions.items())
     assert not any(".1." in name for name in decisions)
+
+
+def kept_bytes(model, x):
+    sizes = {}
+
+    def note(tensor):
+        if tensor.dim() != 1 or tensor.dtype is torch.uint8:  # not a norm's vectors
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        model(x.requires_grad_())
+    return sum(sizes.values())
+
+
+@pytest.mark.parametrize("name", ["efficientnet", "densenet", "vit", "swin"])
+def test_the_gradient_keeps_less_than_torch_does(name):
+    if not extension.has_layers(False):
+        pytest.skip("this CPU runs torch's layers")
+    model = MODELS[name]().eval().requires_grad_(False)
+    ours, plain = (
+        kept_bytes(x, torch.rand(4, 3, 32, 32)) - kept_bytes(x, torch.rand(2, 3, 32, 32))
+        for x in (freeze(model), model)
+    )
+    assert 0 < ours < plain
