@@ -57,7 +57,7 @@ cp -pR advfast csrc kernels tests setup.py pyproject.toml README.md LICENSE $(CO
 ln -s ../kernels $(COPY)/advfast/kernels
 cd $(COPY) && NVCC= $(1) $(VENV_PYTHON) setup.py -q build_ext --inplace
 endef
-KERNEL_TESTS := tests/ops tests/engine/test_region.py \
+KERNEL_TESTS := tests/ops tests/engine/test_region.py tests/engine/test_tokens.py \
 	$(addprefix tests/retrieval/test_,inputs.py metrics.py search.py)
 ONLY_CPP := -k 'not triton and not compile and not reference'
 # The highest level worth compiling only to run it.

@@ -17,7 +17,7 @@ from advfast.errors import InputError
 from advfast.ops.seeds import seeded as seeded
 from advfast.settings.training import Length
 from advfast.training import ranks
-from advfast.training.graphs import CudaGraphs
+from advfast.training.graphs import CudaGraphs, Graphs
 from advfast.training.hardware import peak_memory, reset_peak_memory
 from advfast.training.method import Method, Progress, parameters_of
 from advfast.training.progress import progress_bar
@@ -100,17 +100,28 @@ def updater(method: Method, shares: Sequence[float] = (1,)) -> Update:
     return lambda batch, progress: step(method, batch, progress, shares)
 
 
-def stepper(method: Method, shares: Sequence[float] = (1,), *, long: bool = True) -> Stepper:
-    """The fastest way to make the method's steps, unless `ADVFAST_STEP` names another."""
+def _step_mode() -> str:
     mode = os.environ.get("ADVFAST_STEP") or "auto"
     if mode not in _STEP_MODES:
         raise InputError(f"ADVFAST_STEP must be one of {', '.join(_STEP_MODES)}, not {mode!r}")
+    return mode
+
+
+def graphs_for(device: torch.device) -> Graphs | None:
+    """What replays steps on this device, if anything does and `ADVFAST_STEP` allows it."""
+    replays = _step_mode() not in ("plain", "compile") and device.type == "cuda"
+    return CudaGraphs(device) if replays else None
+
+
+def stepper(method: Method, shares: Sequence[float] = (1,), *, long: bool = True) -> Stepper:
+    """The fastest way to make the method's steps, unless `ADVFAST_STEP` names another."""
+    mode = _step_mode()
     device, update = parameters_of(method.optimizers[0])[0].device, updater(method, shares)
     # Joining the ranks' samples, and recomputing a piece with its draws, both need the host.
     split = isinstance(method, WholeBatch) and method.pieces * ranks.count() > 1
     if device.type != "cuda" or mode == "plain" or split:
         return Stepper(method, update)
-    graphs = CudaGraphs(device) if mode != "compile" and ranks.count() == 1 else None
+    graphs = graphs_for(device) if ranks.count() == 1 else None
     compiles = mode in ("compile", "both") or (mode == "auto" and long)
     return GpuStepper(method, update, graphs, "inductor" if compiles else None)
 

@@ -12,8 +12,16 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 from torchvision import datasets, transforms
 
+from advfast import freeze
 from advfast.transfer import Attack
-from examples import hashing_map, nips_targets, own_classifier, own_dataset, training_script
+from examples import (
+    hashing_map,
+    nips_targets,
+    own_classifier,
+    own_dataset,
+    pgd_training,
+    training_script,
+)
 from tests.toys import write_images
 from tests.transfer.test_own import IMAGES, LABELS, Patterns
 
@@ -65,6 +73,21 @@ def test_training_script(tmp_path):
     clean, attacked = (model(training_script.normalise(x)) for x in (images, adversarial))
     assert (attacked.argmax(1) == labels).float().mean() > 0.3  # chance is 0.1
     assert F.cross_entropy(attacked, labels) > F.cross_entropy(clean, labels)
+
+
+@pytest.mark.slow
+def test_pgd_training(tmp_path):
+    photos = tinted(tmp_path, 8)
+    images, labels = loaded(photos)
+    model = pgd_training.main(photos, "test_resnet", 32, 3).cpu()
+    attacked = []
+    for seen in (model, freeze(model)):
+        torch.manual_seed(0)
+        attacked.append(pgd_training.pgd(seen, images, labels))
+    assert (attacked[1] - images).abs().max() <= pgd_training.EPS + 1e-6
+    clean, plain, ours = (F.cross_entropy(model(x), labels).item() for x in (images, *attacked))
+    assert ours - clean == pytest.approx(plain - clean, rel=0.05)
+    assert ours > clean
 
 
 def test_hashing_map():

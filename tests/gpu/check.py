@@ -35,6 +35,7 @@ TESTS = {
     "ops/test_smooth_project.py ops/test_cosine_loss.py": 1,
     "ops/test_dispatch.py ops/test_projected_step.py": 1,
     "retrieval/test_search.py": 1, "retrieval/test_metrics.py": 1, "data/test_dali.py": 1,
+    "gpu/test_frozen_in_torch.py gpu/test_iterative.py": 1,
 }  # fmt: skip
 ALONE = "gpu/test_launches.py"  # it takes half of an H100's memory
 ON_THE_CPU = "portable or avx2 or avx512 or reference"

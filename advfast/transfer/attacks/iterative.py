@@ -1,6 +1,8 @@
 """MIM (Dong et al. 2018) and DIM (Xie et al. 2019): signed steps with momentum."""
 
 import copy
+from collections.abc import Callable
+from functools import partial
 from typing import Self
 
 import torch
@@ -13,6 +15,8 @@ from advfast.ops.seeds import seeded
 from advfast.ops.uploads import upload
 from advfast.settings.transfer import AttackSettings
 from advfast.training.hardware import pick_device, pick_dtype
+from advfast.training.loop import graphs_for
+from advfast.training.replay import Replayed
 from advfast.transfer.attacks.adversary import Adversary
 from advfast.transfer.defences import NO_DEFENCE, Defence
 from advfast.transfer.method import log_odds_against
@@ -56,6 +60,10 @@ class Iterative(Adversary):
         self.target, self.recipe = target_index(target, self.classes), f"{iterations} iterations"
         self.uses_labels, self.defence = self.target is None, NO_DEFENCE
         self._checked = False
+        # Defences and DIM draw on the host, so a graph holds only the surrogate's passes.
+        self._through_model: Callable[..., Tensor] = partial(_input_gradient, self.model)
+        if graphs := graphs_for(self.device):
+            self._through_model = Replayed(self._through_model, graphs)
 
     def adapted(self, defence: Defence) -> Self:
         """The same attack, with its gradients taken through `defence`."""
@@ -111,9 +119,19 @@ class Iterative(Adversary):
             seen = self.defence.differentiable(images, draws)
             if self.method == "dim" and torch.rand((), generator=draws) < DIVERSITY:
                 seen = resize_and_pad(seen, draws, (1, ENLARGED), ENLARGED, "bilinear", fill=0)
-            loss = log_odds_against(self.model(seen), classes).sum()
-            if loss.requires_grad:
-                loss.backward(inputs=[images])
+            if seen.requires_grad:
+                seen.backward(self._through_model(seen, classes), inputs=[images])
         if images.grad is None:
             raise no_gradient(self.model.name, "with respect to its input")
         return images.grad
+
+
+def _input_gradient(model: Surrogate, images: Tensor, classes: int | Tensor) -> Tensor:
+    images = images.detach().requires_grad_()
+    loss = log_odds_against(model(images), classes).sum()
+    (grad,) = (
+        torch.autograd.grad(loss, images, allow_unused=True) if loss.requires_grad else (None,)
+    )
+    if grad is None:
+        raise no_gradient(model.name, "with respect to its input")
+    return grad
