@@ -49,9 +49,16 @@ _MISFITS = (
 _PYTHON = ("_operator", "builtins", "math")
 _FACTORIES = ("arange", "linspace", "zeros", "ones", "full", "eye")
 _ON_COUNTS = (unpack, len, operator.getitem, operator.add, operator.mul, operator.floordiv)
+
+
+def _size(x: Any, dim: int | None = None) -> Any:
+    return x.shape if dim is None else x.shape[dim]
+
+
 _PROPERTIES: dict[str, Callable[..., Any]] = {
     "shape": lambda x: x.shape,
-    "size": lambda x, dim=None: x.shape if dim is None else x.shape[dim],
+    "size": _size,
+    "is_tensor": lambda x: True,
     "ndim": lambda x: len(x.shape),
     "dim": lambda x: len(x.shape),
     "numel": lambda x: math.prod(x.shape),

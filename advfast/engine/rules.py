@@ -302,11 +302,15 @@ def _avg_pool2d(
 ) -> View:  # fmt: skip
     window = pair(kernel_size), pair(stride or kernel_size), pair(padding)
     require(isinstance(input, View) and not divisor_override)
-    # Every window must have the same divisor.
-    require(count_include_pad or window[2] == (0, 0))
-    floor, size = layers.Pool(True, *window), pair(input.shape[2:])
-    require(replace(floor, ceil=ceil_mode).size(size) == floor.size(size))
-    return _on_image(b, input, floor)
+    layer, size = layers.Pool(True, *window, ceil_mode), pair(input.shape[2:])
+    pooled = _on_image(b, input, layer)
+    # The layer divides by the whole kernel. Pooling ones shows where torch divides by less.
+    ones = torch.ones(1, *size, device="cpu")
+    wanted = F.avg_pool2d(ones, *window, ceil_mode, count_include_pad)
+    ratio = wanted / F.avg_pool2d(ones, *window, ceil_mode, divisor_override=math.prod(window[0]))
+    if (ratio == 1).all():
+        return pooled
+    return replace(_with_constant(b, pooled, ratio, product=True), dtype=pooled.dtype)
 
 
 def _reflection_pad2d(b: Builder, x: Any, padding: Sequence[int]) -> View:

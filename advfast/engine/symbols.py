@@ -63,8 +63,8 @@ class Recorder:
         return Symbol(self, node, _gives_tensor(node, [symbol._is_tensor for symbol in symbols]))
 
     def decide(self, question: Callable[[Any], Any], symbol: "Symbol") -> Any:
-        """The answer for a size, which the graph will check at every call."""
-        if symbol._is_tensor is not False:
+        """The answer about a size or a type, which the graph will check at every call."""
+        if symbol._is_tensor is not False and question is not torch.is_tensor:
             raise Untraceable("it branches on a value")
         asked = self.record(question, symbol)
         answer = self._example(self.nodes)
@@ -167,7 +167,11 @@ for _name in _BINARY:
 def is_instance(symbol: Symbol, classes: Any) -> bool:
     """`isinstance`, where the answer is known."""
     named = set(leaves(classes))
-    if symbol._is_tensor and named <= {Tensor, tuple, list, dict}:
+    if (
+        symbol._is_tensor is not False
+        and named <= {Tensor, tuple, list, dict}
+        and (symbol._is_tensor or symbol._recorder.decide(torch.is_tensor, symbol))
+    ):
         return Tensor in named
     if symbol._is_tensor is False and named == {Tensor}:
         return False

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_input
 
 from advfast.engine.region import unobserved
 
@@ -34,7 +35,7 @@ def convolve(layer: nn.Conv2d, x: Tensor) -> Tensor:
     if not _applies(x) or isinstance(layer.padding, str) or layer.padding_mode != "zeros":
         return layer.forward(x)
     window = {name: getattr(layer, name) for name in ("stride", "padding", "dilation", "groups")}
-    transpose = partial(nn.grad.conv2d_input, x.shape, layer.weight, **window)
+    transpose = partial(conv2d_input, x.shape, layer.weight, **window)
     return _Affine.apply(x, layer.forward, transpose)
 
 

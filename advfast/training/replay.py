@@ -41,7 +41,8 @@ class Replayed:
         if self.fault:
             return self._function(*args)
         key = tuple((x.shape, x.dtype) if isinstance(x, Tensor) else x for x in args)
-        recording = self._recordings[key] = self._recordings.pop(key, None) or _Recording(args)
+        recording = self._recordings.pop(key) if key in self._recordings else _Recording(args)
+        self._recordings[key] = recording  # the latest comes last
         if len(self._recordings) > _SHAPES:
             del self._recordings[next(iter(self._recordings))]
         for fixed, new in zip(recording.args, args, strict=True):

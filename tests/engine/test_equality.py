@@ -106,6 +106,12 @@ def branches_on_a_size(self, x):
 
 
 @pure
+def branches_on_a_results_type(self, x):
+    y = self.body(x) + 1
+    return y[0] if isinstance(y, list) else y
+
+
+@pure
 def branches_on_the_batch(self, x):
     return self.body(x if x.size(0) == 2 else -x)
 

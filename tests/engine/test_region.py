@@ -43,7 +43,9 @@ def random_layer(draw, channels, training):
     if kind == 7:
         return nn.MaxPool2d(draw.choice([2, 3]), stride, draw.randrange(2), 1, False, outputs < 32)
     if kind == 8:
-        return nn.AvgPool2d(draw.choice([2, 3]), stride, draw.randrange(2))
+        return nn.AvgPool2d(
+            draw.choice([2, 3]), stride, draw.randrange(2), outputs < 32, outputs < 48
+        )
     if kind in (12, 13):
         kernel, gap = draw.choice([kernel, 3, 5, 7]), draw.choice([1, 1, 2]) if stride == 1 else 1
         return nn.Conv2d(channels, channels, kernel, stride, draw.randrange(4), gap, channels)
