@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, partial, reduce
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -18,7 +18,7 @@ from typing import Any
 from advfast.errors import InputError
 from advfast.storage import digest
 
-_OBJECT = re.compile(r"(?s)(?P<file>.+\.py)(?::(?P<name>[\w.]*))?")
+_OBJECT = re.compile(r"(?s)(?P<file>.+\.py)(?::(?P<name>\w*))?")
 _LIBRARIES = ("advfast", "torch", "builtins", "abc")
 OWN = "own "  # what a stored recipe puts before the name of a user's loss or network
 _allowed: ContextVar[frozenset[Path] | None] = ContextVar("allowed", default=None)
@@ -59,7 +59,7 @@ def resolved(given: Any) -> Any:
     if not found["name"]:
         raise InputError(f"say what to take from {file}, as {file}:NAME")
     try:
-        return reduce(getattr, found["name"].split("."), _imported(file.resolve(), digest(file)))
+        return getattr(_imported(file.resolve(), digest(file)), found["name"])
     except AttributeError:
         raise InputError(f"{file} defines no {found['name']}") from None
 

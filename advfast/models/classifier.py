@@ -77,6 +77,10 @@ def load_classifier(spec: str) -> Classifier:
         raise InputError(f"cannot load {name}: {' '.join(str(error).split())[:300]}") from error
 
 
+def _names_program(spec: str) -> bool:
+    return is_program(split_options(spec)[0].partition("=")[0])
+
+
 def _own_code(name: str, weights: str) -> Classifier:
     found, shape = load_program(name)
     if not isinstance(found, nn.Module | Classifier):
@@ -166,8 +170,10 @@ class FrozenClassifier:
         encoder: bool = False,
         like: Shape | None = None,
     ) -> None:
+        spec = str(source) if isinstance(source, str | Path) else ""
+        self._program = (spec, device) if _names_program(spec) else None
         # Weights that a library fetches come with their preprocessing. For others it is a guess.
-        self.from_hub = isinstance(source, str) and "=" not in source and not is_program(source)
+        self.from_hub = isinstance(source, str) and "=" not in spec and not self._program
         source = _as_classifier(source)
         module = unwrapped(source.module)
         config = getattr(module, "pretrained_cfg", {})
@@ -223,6 +229,23 @@ class FrozenClassifier:
                 f"{self.name} fails on {self.shape} images ({error}): state its size with"
                 " Classifier(module, size=..., channels=...) or NAME@size=...@channels=..."
             ) from error
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A model that is code is pickled by its name, since pickle cannot hold such modules."""
+        return vars(self) | ({"source": None, "network": None} if self._program else {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._program:
+            again = FrozenClassifier(*self._program, self.dtype, like=self.shape)
+            if again.fingerprint != self.fingerprint:
+                raise InputError(f"{self.name} has other weights than when it was pickled")
+            self.source, self.network = again.source, again.network
 
     @property
     def shape(self) -> Shape:

@@ -36,7 +36,9 @@ class Preprocessing:
 
     def __str__(self) -> str:
         count = len(self.mean)
-        pixels = f"{size_text(self.size)} px" + f" × {count} channel(s)" * (count != 3)
+        pixels = f"{size_text(self.size)} px" + {1: " grey", 3: ""}.get(
+            count, f" of {count} channels"
+        )
         if (self.mean, self.std) == unnormalised(count):
             return f"{pixels} in [0, 1]"
         return f"{pixels}, mean {_listing(self.mean)}, std {_listing(self.std)}"

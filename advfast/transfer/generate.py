@@ -67,6 +67,8 @@ def generate(run: AttackLike, **options: Any) -> list[Path]:
     ranks.check_same(
         "attacks or images", [attack.name, target, eps, len(source), list(map(str, roots))]
     )
+    if ranks.count() > 1:  # a stream may give each rank its own share
+        ranks.check_same("images", source.fingerprint())
     with ranks.together():  # so that no rank writes while another still looks
         for output in outputs:
             output.scan(ignored=[*folders, *roots])

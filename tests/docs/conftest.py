@@ -70,6 +70,8 @@ def _names(code):
         "images": torch.rand(12, 3, size, size),
         "captions": 6 * CAPTIONS,
         "labels": 6 * [0, 1],
+        "test_x": torch.rand(3, 3, 24, 32),
+        "test_y": torch.arange(3),
         "my_model": _model(),
         "module": _model(10),
         "other_module": _model(10),

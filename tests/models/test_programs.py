@@ -1,5 +1,7 @@
 """Models of any shape, and models that are code."""
 
+import pickle
+
 import pytest
 import timm
 import torch
@@ -77,7 +79,9 @@ def test_a_python_file(file, tmp_path):
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript(tmp_path):
     torch.jit.script(net := network()).save(tmp_path / "m.pt")
-    assert_is(FrozenClassifier(f"{tmp_path}/m.pt@size=6x8", CPU), net)
+    model = FrozenClassifier(f"{tmp_path}/m.pt@size=6x8", CPU)
+    assert_is(model, net)
+    assert_is(pickle.loads(pickle.dumps(model.scaled(2))), lambda x: 2 * net(x))
     torch.save(net.state_dict(), tmp_path / "w.pt")
     with pytest.raises(InputError, match="with their architecture"):
         FrozenClassifier(f"{tmp_path}/w.pt", CPU)

@@ -96,6 +96,9 @@ def test_an_unreadable_image_stops_the_scoring_unless_it_is_skipped(attack, tmp_
     with pytest.warns(UserWarning, match=r"a\.png"):
         paths = generate(attack, out=tmp_path / "out", **options)
     assert paths == sorted(tmp_path.glob("out/*/*")) == [tmp_path / f"out/3/{n}.png" for n in "bc"]
+    with pytest.warns(UserWarning, match=r"a\.png"):
+        saved = evaluate(attack, victims=colour_classifier(), saved=tmp_path / "out", **options)
+    assert saved == [result]
 
 
 def test_labels_that_count_from_one_are_refused(attack, tmp_path):

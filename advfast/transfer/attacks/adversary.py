@@ -36,7 +36,7 @@ class Adversary(ABC):
     training_data: dict[str, Any] | None = None  # as its run records it
     length: tuple[float, str] | None = None  # such as (15, "epochs")
     uses_labels = False  # where it is untargeted
-    saved: Any = None  # images that it has made already, to be scored in the place of new ones
+    saved: Any = None  # `SavedImages`, which are scored in the place of new ones
 
     @property
     def shape(self) -> Shape:

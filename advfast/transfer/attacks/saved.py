@@ -29,25 +29,37 @@ def named(saved: Any) -> dict[str, DataLike] | None:
 
 
 class SavedImages:
-    """One for each image of `source`: by its name in a folder, and else by its place."""
+    """One for each image of `source`: by its name in a folder, and else by its place.
 
-    def __init__(self, saved: DataLike, source: ImageSource) -> None:
-        images = open_images(saved, fit="none")
-        if isinstance(images, ImageFolder):
-            images = images.select(_matches(images, source))
-        elif len(images) == source.total:
-            images = images.select(source.rows)
-        elif len(images) != len(source):
-            raise InputError(
-                f"{source.name} has {len(source):,} images, but {len(images):,} are saved"
-            )
-        self.images = images
+    With `some_unreadable`, one may be missing so long as it is not asked for.
+    """
+
+    def __init__(self, saved: DataLike, source: ImageSource, some_unreadable: bool) -> None:
+        self.images, self.source = open_images(saved, fit="none"), source
+        self._places: Sequence[int | None]
+        if isinstance(self.images, ImageFolder):
+            self._places = list(_matches(self.images, source))
+        elif (count := len(self.images)) in (source.total, len(source)):
+            self._places = source.rows if count == source.total else range(count)
+        else:
+            raise InputError(f"{source.name} has {len(source):,} images, but {count:,} are saved")
+        if not some_unreadable:
+            self._located(range(len(source)))
+
+    def _located(self, indices: Sequence[int]) -> list[int]:
+        places = []
+        for index in indices:
+            if (place := self._places[index]) is None:
+                name, png = self.source.names[index], self.source.png_names()[index]
+                raise InputError(f"{self.images.name} has no image for {name}, such as {png}")
+            places.append(place)
+        return places
 
     def reader(self, shape: Shape, eps: float) -> Callable[[Sequence[int], Tensor], Tensor]:
         """They are scored as they are, so any beyond the budget is refused."""
 
         def read(batch: Sequence[int], clean: Tensor) -> Tensor:
-            ((_, pixels),) = self.images.batches([batch], shape)
+            ((_, pixels),) = self.images.batches([self._located(batch)], shape)
             images = as_floats(pixels.to(clean.device))
             if (change := float((images - clean).abs().max())) > eps + _ROUND_OFF:
                 raise InputError(
@@ -59,7 +71,7 @@ class SavedImages:
         return read
 
 
-def _matches(saved: ImageFolder, source: ImageSource) -> Iterator[int]:
+def _matches(saved: ImageFolder, source: ImageSource) -> Iterator[int | None]:
     places: dict[object, list[int]] = defaultdict(list)
     for place, name in enumerate(saved.names):
         path = Path(name)
@@ -69,7 +81,4 @@ def _matches(saved: ImageFolder, source: ImageSource) -> Iterator[int]:
     for name, png, row in zip(source.names, source.png_names(), source.rows, strict=True):
         keys: list[object] = [("/", png), ("/", str(Path(name).with_suffix(""))), Path(name).stem]
         keys += [] if isinstance(source, ImageFolder) else [row]
-        found = next((places[key] for key in keys if len(places.get(key, ())) == 1), None)
-        if found is None:
-            raise InputError(f"{saved.name} has no image of its own for {name}, such as {png}")
-        yield found[0]
+        yield next((places[key][0] for key in keys if len(places.get(key, ())) == 1), None)

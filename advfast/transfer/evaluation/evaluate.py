@@ -16,7 +16,7 @@ from advfast.storage import check_writable
 from advfast.training.hardware import pick_device
 from advfast.transfer.attacks.iterative import Iterative
 from advfast.transfer.attacks.lookup import AttackLike, as_attacks
-from advfast.transfer.attacks.saved import named
+from advfast.transfer.attacks.saved import SavedImages, named
 from advfast.transfer.evaluation.results import Evaluation
 from advfast.transfer.evaluation.scorer import Scorer, load_victims
 from advfast.transfer.evaluation.store import FOLDER, store
@@ -54,6 +54,9 @@ def evaluate(*runs: AttackLike, **options: Any) -> list[Evaluation]:
         only_target(attacks[0].name, [attack.target for attack in attacks])
         attacks = [copy.copy(attacks[0])]
         attacks[0].saved = settings.saved
+    for attack in attacks:
+        if attack.saved is not None:
+            attack.saved = SavedImages(attack.saved, source, settings.skip_unreadable)
     adaptable = any(isinstance(a, Iterative) and a.saved is None for a in attacks)
     if settings.adapt and not (settings.defences and adaptable):
         raise InputError("only mim and dim can adapt, to defences, and not from saved images")

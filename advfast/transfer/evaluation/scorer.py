@@ -16,10 +16,10 @@ from advfast.ops.seeds import seeded
 from advfast.settings.transfer import ScoringSettings
 from advfast.shapes import Shape, Size
 from advfast.storage import digest
+from advfast.training import ranks
 from advfast.training.hardware import pick_dtype
 from advfast.transfer.attacks.adversary import Adversary
 from advfast.transfer.attacks.iterative import Iterative
-from advfast.transfer.attacks.saved import SavedImages
 from advfast.transfer.defences import load_defences
 from advfast.transfer.evaluation import sanity
 from advfast.transfer.evaluation.overlap import trained_on
@@ -62,6 +62,7 @@ class Scorer:
         self.truth = source.labels(self.models[0].classes, settings.labels)
         fit = [source.fit] * (source.fit != "crop")
         self.content = digest([source.fingerprint(), self.truth, *fit])
+        ranks.check_same("images", self.content)  # a stream may give each rank its own share
         self._predictor = Predictor(
             self.source, dict(zip(self.names, self.models, strict=True)),
             Quality(device) if settings.quality else None, device, settings.batch_size,
@@ -160,7 +161,7 @@ class Scorer:
 
     def _maker(self, attack: Adversary, shape: Shape, eps: float) -> Make:
         if attack.saved is not None:
-            return SavedImages(attack.saved, self.source).reader(shape, eps)
+            return attack.saved.reader(shape, eps)
         classes = attack.classes_of(self.truth)
 
         def make(batch: Sequence[int], clean: Tensor) -> Tensor:
