@@ -26,7 +26,8 @@ demo: build
 	$(BIN)/advfast demo
 
 # A process for each core, with one thread each. A file stays in one, which makes its fixtures once.
-PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=logical --maxprocesses=8 --dist=loadfile
+CORES ?= $(shell OMP_NUM_THREADS= nproc 2>/dev/null || echo auto)
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses=$(CORES) --maxprocesses=8 --dist=loadfile
 test: build
 	$(PYTEST) -m 'not slow'
 
