@@ -8,7 +8,8 @@ from advfast.data.classes import class_name
 from advfast.data.folder import ImageFolder
 from advfast.data.loader import load_batches
 from advfast.data.samples import write_pair_samples, write_transfer_samples
-from advfast.models.classifier import FrozenClassifier, load_timm
+from advfast.models.classifier import FrozenClassifier
+from advfast.models.loading import load_timm
 from advfast.pictures import save_examples
 from advfast.report.retrieval import retrieval_table
 from advfast.report.transfer import transfer_table

@@ -19,7 +19,8 @@ from advfast.bench.case import (
 )
 from advfast.bench.plain import Form
 from advfast.engine import frozen
-from advfast.models.classifier import Classifier, ClassifierLike, FrozenClassifier, load_classifier
+from advfast.models.classifier import Classifier, ClassifierLike, FrozenClassifier
+from advfast.models.loading import load_classifier
 from advfast.training.hardware import pick_device, pick_dtype
 
 

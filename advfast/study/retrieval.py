@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from advfast.data.pairs import Pairs, load_pairs
-from advfast.models.classifier import FrozenClassifier, load_timm
+from advfast.models.classifier import FrozenClassifier
+from advfast.models.loading import load_timm
 from advfast.retrieval import crossmodal
 from advfast.retrieval.crossmodal.attack_folder import RESULTS
 from advfast.retrieval.crossmodal.fingerprint import images_fingerprint

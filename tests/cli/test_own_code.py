@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from advfast.report.page import report
 from advfast.study import run_study
 from advfast.transfer.evaluation.store import read_evaluations
 from tests.transfer.test_own import IMAGES, LABELS, TARGETS, fgsm
@@ -93,5 +94,6 @@ def test_a_study_redoes_only_what_changed_code_made():
     assert {r.defence for r in results} == {"none", "jpeg=90", "mirror"}
     assert found["mim", True] == found["fgsm", False] == found["Given", False] == 1
     assert ("cbla", True) in found
+    assert any("each image's aim" in table.text() for table in report(*parts))
     assert study() == parts
     assert {path.name[:5] for path in study(lambda images, *_: images) - parts} == {"given"}

@@ -7,7 +7,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 from advfast.errors import InputError
-from advfast.models.classifier import Classifier, FrozenClassifier, _full_name
+from advfast.models.classifier import Classifier, FrozenClassifier
+from advfast.models.loading import _full_name
 from tests.toys import with_statistics
 
 CPU = torch.device("cpu")

@@ -18,7 +18,8 @@ from advfast.data.pairs import Pairs, load_pairs
 from advfast.data.training import TrainingImages, pick_decoder
 from advfast.engine.workarounds import RightPools
 from advfast.errors import InputError
-from advfast.models.classifier import FrozenClassifier, load_timm
+from advfast.models.classifier import FrozenClassifier
+from advfast.models.loading import load_timm
 from advfast.ops.precision import autocast
 from advfast.ops.seeds import seeded
 from advfast.ops.uploads import upload

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from advfast.engine.frozen import freeze
 from advfast.errors import InputError
-from advfast.models.classifier import load_timm
+from advfast.models.loading import load_timm
 from advfast.ops.precision import ieee_fp32
 
 MEASURES = ("ssim", "lpips", "l2")
