@@ -34,7 +34,7 @@ class Shape(NamedTuple):
 
 
 def sides(size: Size) -> tuple[int, int]:
-    return (size[0], size[1]) if isinstance(size, tuple | list) else (size, size)
+    return (size[0], size[1]) if isinstance(size, (tuple, list)) else (size, size)
 
 
 def size_text(size: Size) -> str:
