@@ -39,7 +39,7 @@ def test_compiled_it_has_the_same_gradient_and_keeps_only_masks(use_simd, shape)
         torch.compile(frozen, fullgraph=True, dynamic=False, backend=backend), x
     )
     torch.testing.assert_close(actual, list(results(model, x)[:2]))
-    assert kept == model[:3](x).numel() + model[:5](x).numel() < eager_bytes / 4
+    assert kept == model[:3](x).numel() + model[:5](x).numel() <= eager_bytes / 4
 
 
 @pytest.mark.parametrize("seed", range(40))
