@@ -1,4 +1,4 @@
-"""MAP against a batched torch sort, and search against both of faiss's modes, on the CPU."""
+"""MAP against NumPy's radix sort, and search against both of faiss's modes, on the CPU."""
 
 import functools
 import itertools
@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from advfast.bench.plain import sorted_map
+from advfast.bench.plain import numpy_map
 from advfast.retrieval import HammingIndex, mean_average_precision, pack_codes
 
 faiss = pytest.importorskip("faiss")
@@ -36,17 +36,17 @@ def nus_wide(kind):
     return tuple(map(torch.from_numpy, parts))
 
 
-@pytest.mark.parametrize("name", ["advfast", "advfast, ties averaged", "torch sort"])
+@pytest.mark.parametrize("name", ["advfast", "advfast, ties averaged", "numpy"])
 @pytest.mark.parametrize("kind", CODES)
 def test_map(measure, kind, name):
     problem = nus_wide(kind)
     work = {
         "advfast": lambda: mean_average_precision(*problem),
         "advfast, ties averaged": lambda: mean_average_precision(*problem, ties="average"),
-        "torch sort": lambda: sorted_map(*problem),
+        "numpy": lambda: numpy_map(*problem),
     }[name]
     group = f"MAP, {QUERIES:,} x {SIZE:,}, {BITS} bits, {kind}"
-    score = measure(group, name, work, rounds=1 if name == "torch sort" else 9, device="cpu")
+    score = measure(group, name, work, rounds=1 if name == "numpy" else 9, device="cpu")
     tolerance = 1e-3 if "averaged" in name else 1e-6
     assert score == pytest.approx(mean_average_precision(*problem), abs=tolerance)
 
