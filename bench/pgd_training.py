@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from advfast import freeze
 from advfast.bench.case import Case
 from advfast.bench.timing import alternate
+from advfast.engine.fused import fused
 from advfast.ops.precision import autocast
 from examples.pgd_training import pgd
 
@@ -33,7 +34,9 @@ def contender(name, batch, dtype):
             if twin is not model:
                 twin.load_state_dict(model.state_dict())
             adversarial = pgd(twin.eval(), clean, labels)
-            loss = F.cross_entropy(model.train()(adversarial), labels)
+            model.train()
+            logits = fused(model, adversarial) if name == "advfast" else model(adversarial)
+            loss = F.cross_entropy(logits, labels)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

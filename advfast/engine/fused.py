@@ -28,5 +28,7 @@ def fused(network: nn.Module, x: Tensor) -> Tensor:
             check_writes(graph)
         except Untraceable:  # such as for a hook, which may be gone by the next step
             return network(x)
+        if graph.branches:  # it could not start again, having updated its statistics
+            return network(x)
         _GRAPHS[network] = Lowered(simplify(graph), Arena(), training=True), guards
     return _GRAPHS[network][0](x)

@@ -5,6 +5,7 @@ import random
 from functools import partial
 
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 from torch import fx, nn
@@ -178,6 +179,32 @@ def test_an_image_gives_the_same_bits_in_any_batch_on_any_threads(dtype, threads
     for count in (1, 2, 3):
         threads(count)
         assert all(map(torch.equal, both(slice(None)), alone))
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_efficientnet", "test_vit"])
+def test_a_classifier_in_training(name):
+    network = timm.create_model(name, num_classes=5, **({"img_size": 48} if "vit" in name else {}))
+    x, plain = torch.randn(4, 3, 48, 48), copy.deepcopy(network)
+    exact = copy.deepcopy(network).double()
+    assert_as_exact(
+        [*results(partial(fused, network), x, [*network.parameters()]), *network.buffers()],
+        [*results(plain, x, [*plain.parameters()]), *plain.buffers()],
+        [
+            *results(exact, x.double(), [*exact.parameters()]),
+            *map(torch.Tensor.double, exact.buffers()),
+        ],
+        torch.float32,
+    )
+
+
+def test_a_network_in_training_may_branch_on_a_size():
+    class Branching(nn.Conv2d):
+        def forward(self, x):
+            return super().forward(x if x.shape[2] > 4 else -x)
+
+    network = Branching(3, 16, 1)
+    for x in (torch.rand(2, 3, side, side) for side in (6, 3)):
+        torch.testing.assert_close(fused(network, x), network(x))
 
 
 def test_a_nan_reaches_only_its_own_image(dtype):
