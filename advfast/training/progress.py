@@ -1,5 +1,6 @@
 """Progress with the time left, on stderr."""
 
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -39,10 +40,10 @@ def progress_bar(
             nonlocal logged
             elapsed = time.monotonic() - start
             left = timedelta(seconds=round(elapsed * (1 - done) / max(done - begun, 1e-9)))
-            text = f"{done:4.0%}  {note}  {left} left"
+            text = f"{done:4.0%}  {note}" + f"  {left} left" * (done > begun)
             bar.update(task, completed=done, description=text)
-            if not live and (elapsed - logged >= _LOG_SECONDS or done == 1):
-                logged = elapsed
+            if not live and elapsed - logged >= _LOG_SECONDS * (done < 1):
+                logged = elapsed if done < 1 else math.inf
                 console.print(f"{title} {text}")
 
         yield update
