@@ -2,7 +2,7 @@
 
 from advfast.report.plots import Plot
 from advfast.report.tables import Cell, Number, Table
-from advfast.robustness.results import Audit, eps_text
+from advfast.robustness.results import AttackCount, Audit, eps_text
 from advfast.transfer.evaluation.results import Rate
 
 NORMS = {"linf": "L∞", "l2": "L2"}
@@ -33,18 +33,20 @@ def accuracy_table(result: Audit) -> Table:
 
 
 def attack_table(result: Audit) -> Table:
-    rows: list[list[Cell]] = [
-        [
-            eps_text(budget.eps), attack.name, Number(attack.attacked, ",d"),
-            Number(attack.broken, ",d", heat=attack.broken / attack.attacked),
-            Number(attack.seconds),
-        ]
-        for budget in result.curve
-        for attack in budget.attacks
-    ]  # fmt: skip
-    header = ["budget", "attack", "attacked", "broken", "seconds"]
-    note = "Each attack takes only images that the ones above it have left."
-    return Table(f"Which attack broke how many on {result.model}", header, rows, 2, note)
+    def broken(attacks: list[AttackCount]) -> Number | None:
+        count, attacked = sum(x.broken for x in attacks), sum(x.attacked for x in attacks)
+        return Number(count, ",d", heat=count / attacked) if attacks else None
+
+    rows: list[list[Cell]] = []
+    for name in dict.fromkeys(x.name for budget in result.curve for x in budget.attacks):
+        own = [[x for x in budget.attacks if x.name == name] for budget in result.curve]
+        every = [x for attacks in own for x in attacks]
+        totals = Number(sum(x.attacked for x in every), ",d"), Number(sum(x.seconds for x in every))
+        rows.append([name, *map(broken, own), *totals])
+    budgets = [f"at {eps_text(budget.eps)}" for budget in result.curve]
+    note = "Each attack takes only images that earlier attacks and smaller budgets have left."
+    header = ["attack", *budgets, "attacked", "seconds"]
+    return Table(f"Which attack broke how many on {result.model}", header, rows, 1, note)
 
 
 def method(result: Audit) -> str:

@@ -15,7 +15,7 @@ from advfast.data.labels import check_not_shifted
 from advfast.data.sources import open_images
 from advfast.errors import InputError
 from advfast.evasion.batch import Ball
-from advfast.evasion.objective import Network, Objective
+from advfast.evasion.objective import Objective
 from advfast.models.classifier import ClassifierLike, FrozenClassifier
 from advfast.models.ensemble import listed
 from advfast.ops.precision import ieee_fp32
@@ -28,7 +28,7 @@ from advfast.robustness.judge import Judge, rival_count
 from advfast.robustness.ledger import Ledger
 from advfast.robustness.probe import Traits, probe
 from advfast.robustness.results import RESULT, Audit, Finding
-from advfast.robustness.schedule import VERSION, stages
+from advfast.robustness.schedule import VERSION, Schedule
 from advfast.robustness.unmask import Unmasked
 from advfast.settings.audit import AuditSettings
 from advfast.settings.base import keywords
@@ -56,8 +56,8 @@ _LARGE = 224**2  # pixels
 def audit(model: ClassifierLike, **options: Any) -> Audit:
     """The share of the labelled images in `data` on which every attack fails within `eps`.
 
-    Noise and a few signed steps come first, and then APGD-CE, targeted APGD and Square, each on
-    the survivors. The plain module confirms every broken image in fp32.
+    Noise and a few signed steps come first, and then APGD-CE, targeted APGD, FAB and Square, each
+    on the survivors. The plain module confirms every broken image in fp32.
     """
     settings = AuditSettings.of(options)
     with ExitStack() as stack:
@@ -194,12 +194,12 @@ class _Job:
         unmasked = Unmasked(self.model) if traits.unmasks else None
         exact = Objective(self.model, settings.draws if traits.random else 1, unmasked)
         rough = replace(exact, model=self.narrow) if traits.narrow else exact
-        surrogates: list[tuple[str, Network]] = [(x.name, x) for x in self.surrogates]
-        rivals, full = rival_count(self.model), settings.schedule == "full"
-        for eps in sorted(settings.eps):
-            ball = Ball(settings.norm, eps)
-            planned = list(stages(ball, exact, rough, self.given, surrogates, rivals, full))
-            self.cascade.attack(ball, planned, traits.masked)
+        schedule = Schedule(
+            exact, rough, self.given, self.surrogates, rival_count(self.model),
+            settings.schedule == "full", traits.has_gradient,
+        )  # fmt: skip
+        for ball in (Ball(settings.norm, eps) for eps in sorted(settings.eps)):
+            self.cascade.attack(ball, list(schedule.stages(ball)), traits.masked)
 
     def finish(self) -> Audit:
         ledger, out = self.ledger, self.settings.out

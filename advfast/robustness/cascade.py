@@ -17,7 +17,7 @@ from advfast.ops.seeds import seeded
 from advfast.robustness.judge import Judge, Update
 from advfast.robustness.ledger import UNTRIED, Ledger, StageRecord
 from advfast.robustness.results import eps_text
-from advfast.robustness.schedule import FAR, Stage
+from advfast.robustness.schedule import FAR, Role, Stage
 from advfast.shapes import Shape
 from advfast.training import ranks
 from advfast.training.progress import progress_bar
@@ -82,15 +82,17 @@ class Cascade:
         return self.ledger.alive & self.ledger.within(stage.within) & runs
 
     def _misled(self, ball: Ball) -> bool:
-        """Whether Square broke many images, or any that the gradients had left far off."""
-        ledger, records = self.ledger, self.ledger.progress.stages
-        places = [
-            n for n, record in enumerate(records) if record.queries and record.eps == ball.eps
-        ]
-        by_square = torch.isin(ledger.stage, torch.tensor(places, dtype=torch.int64))
-        by_square &= ~ledger.alive
-        many = by_square.sum() > 2 + _MANY * ledger.alive.sum()
-        return bool(many or (by_square & ~ledger.within(FAR)).any())
+        """Whether the later stages broke many images, or a cross-check any that seemed far off."""
+        ledger = self.ledger
+
+        def broken_by(role: Role) -> Tensor:
+            records = enumerate(ledger.progress.stages)
+            places = [n for n, record in records if (record.eps, record.role) == (ball.eps, role)]
+            return torch.isin(ledger.stage, torch.tensor(places, dtype=torch.int64)) & ~ledger.alive
+
+        checked = broken_by("cross-check")
+        many = (checked | broken_by("long")).sum() > 2 + _MANY * ledger.alive.sum()
+        return bool(many or (checked & ~ledger.within(FAR)).any())
 
     def _run(self, stage: Stage, ball: Ball, wanted: Tensor, show: Callable[[float], None]) -> None:
         ledger, records = self.ledger, self.ledger.progress.stages
@@ -103,14 +105,12 @@ class Cascade:
                 ledger.record(steps, lambda: show(int((ledger.margin != UNTRIED).sum()) / count))
         else:
             show(1)
-        if not stage.queries:
+        if stage.role != "cross-check":
             ledger.by_gradient = ledger.by_gradient.minimum(ledger.margin)
         ledger.by_any = ledger.by_any.minimum(ledger.margin)
         ledger.margin.fill_(UNTRIED)
         seconds, ledger.progress.seconds = ledger.progress.seconds, 0.0
-        records.append(
-            StageRecord(ball.eps, stage.name, stage.queries, count, ledger.hits, seconds)
-        )
+        records.append(StageRecord(ball.eps, stage.name, stage.role, count, ledger.hits, seconds))
 
     def _steps(self, stage: Stage, ball: Ball, index: Tensor) -> Iterator[list[Update]]:
         """What each step of the search finds. An image's new state comes in one step, whole."""

@@ -14,6 +14,7 @@ from torch import Tensor
 from advfast.errors import InputError
 from advfast.robustness.images import ImageFile
 from advfast.robustness.judge import Update
+from advfast.robustness.schedule import Role
 from advfast.training import ranks
 from advfast.training.run import CHECKPOINT, RunWriter
 from advfast.training.signals import HeldSignals
@@ -27,7 +28,7 @@ _SHARING_SECONDS = 0.5
 class StageRecord:
     eps: float
     name: str
-    queries: bool
+    role: Role
     attacked: int
     hits: int  # images that were right after it
     seconds: float

@@ -27,6 +27,7 @@ class Traits:
     random: bool = False
     masked: bool = False  # whether some images have no gradient
     unmasks: bool = False  # whether `Unmasked` gives them one
+    has_gradient: bool = True  # whether any image has one, if need be unmasked
     narrow: bool = False  # whether bf16 agrees with fp32
     findings: dict[str, str] = field(default_factory=dict)
 
@@ -51,6 +52,7 @@ def probe(
     leads = -logits.topk(2).values.diff()[:, 0]
     if stuck := _without_gradient(grad):
         traits.masked, traits.unmasks = True, _unmasks(model, rows, stuck)
+        traits.has_gradient = traits.unmasks or stuck < count
         if not (traits.unmasks or has_surrogates) and count > 2 and len(leads.unique()) == 1:
             raise InputError(
                 f"{model.name} has no gradient and gives every image the same scores, so no attack"

@@ -44,16 +44,17 @@ def broken_at(ledger: Ledger) -> list[float | None]:
 
 
 def findings(ledger: Ledger, budgets: list[Budget], masked: bool) -> Iterator[Finding]:
-    by_queries = {record.name for record in ledger.progress.stages if record.queries}
+    beaten = []
     for budget in budgets:
-        broken = sum(attack.broken for attack in budget.attacks if attack.name in by_queries)
+        broken = sum(x.broken for x in budget.attacks if x.name.startswith("Square"))
         if broken > _SQUARE_SHARE * budget.robust_accuracy.total and not masked:
-            yield Finding(
-                "Square beats the gradients",
-                f"At {eps_text(budget.eps)}, Square broke {broken:,} of the images that every"
-                " gradient attack had left. The gradients are partly masked, and an attack made"
-                " for this model may break more.",
-            )
+            beaten.append(f"{broken:,} at {eps_text(budget.eps)}")
+    if beaten:
+        yield Finding(
+            "Square beats the gradients",
+            f"Square broke images that the gradient attacks had left: {', '.join(beaten)}. The"
+            " gradients are partly masked, and an attack made for this model may break more.",
+        )
     if flat := int((ledger.alive & (ledger.by_any >= 0.99999 * ledger.clean_margin)).sum()):
         yield Finding(
             "flat scores",

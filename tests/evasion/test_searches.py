@@ -1,10 +1,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from scipy.optimize import linprog, minimize
 from torch import nn
 
 from advfast.evasion import losses
 from advfast.evasion.batch import Ball, Rows, run
+from advfast.evasion.fab import FAB, to_plane
 from advfast.evasion.gradient import APGD, PGD
 from advfast.evasion.objective import Objective
 from advfast.evasion.square import Square
@@ -132,6 +134,31 @@ def test_square_nears_the_optimum_of_a_linear_model(norm, eps, share):
     drop = 9 - in_order(run(search, [rows], 4, never)).margin
     most = eps * weight.norm(1 if norm == "linf" else 2)
     assert share * most < drop.min() <= drop.max() < 1.0001 * most
+
+
+@pytest.mark.parametrize("gap", [-3.0, 0.5, 4.0])
+def test_the_way_to_a_plane_is_the_shortest_within_the_box(gap):
+    image, grad = torch.rand(1, 1, 5, 6), torch.randn(1, 1, 5, 6)
+    w, box = grad.flatten().double(), [(-x, 1 - x) for x in image.flatten().tolist()]
+    on_plane = {"type": "eq", "fun": lambda d: d @ w.numpy() - gap}
+    l2 = minimize(lambda d: d @ d, [0] * 30, bounds=box, constraints=on_plane, tol=1e-12).x
+    limits = F.pad(torch.cat([torch.eye(30), -torch.eye(30)]), (0, 1), value=-1)
+    linf = linprog([0] * 30 + [1], limits, [0] * 60, F.pad(w, (0, 1))[None], [gap], [*box, (0, 1)])
+    ours = {x: to_plane(image, grad, torch.full((1, 1, 1, 1), gap), x) for x in ("l2", "linf")}
+    assert ours["l2"].flatten().tolist() == pytest.approx(l2, abs=1e-4)
+    assert float(ours["linf"].abs().max()) == pytest.approx(linf.fun, abs=1e-4)
+    assert float((ours["linf"] * grad).sum()) == pytest.approx(gap, abs=1e-4)
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_fab_breaks_a_linear_model_just_within_its_radius(norm):
+    weight, clean = torch.randn(36), torch.full((1, 1, 6, 6), 0.5)
+    objective = Objective(lambda x: F.pad(1 + (x.flatten(1) - 0.5) @ weight[:, None], (0, 1)))
+    rows = rows_of(clean, torch.tensor([0]))
+    rows.rival, radius = torch.tensor([1]), 1 / float(weight.norm(1 if norm == "linf" else 2))
+    for factor in (0.99, 1.02):
+        search = FAB(objective, Ball(norm, factor * radius), 20)
+        assert (in_order(run(search, [rows], 1, never)).margin < 0) == (factor > 1)
 
 
 @pytest.mark.parametrize("classes", [2, 3, 6])

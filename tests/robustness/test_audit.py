@@ -156,12 +156,10 @@ def test_a_random_model_is_scored_by_its_mean_over_fresh_draws():
 
 
 def test_only_the_plain_module_can_break_an_image(monkeypatch):
-    stages = schedule.stages
+    def with_a_wrong_search(exact, rough, *rest):
+        return schedule.Schedule(exact, type(rough)(lambda x: -exact.model(x)), *rest)
 
-    def with_a_wrong_search(ball, exact, rough, *rest):
-        return stages(ball, exact, type(rough)(lambda x: -exact.model(x)), *rest)
-
-    monkeypatch.setattr("advfast.robustness.auditing.stages", with_a_wrong_search)
+    monkeypatch.setattr("advfast.robustness.auditing.Schedule", with_a_wrong_search)
     assert audit(Linear(), count=10, eps=1e-6).robust_accuracy.hits == 8
 
 
