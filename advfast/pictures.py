@@ -9,12 +9,14 @@ from pathlib import Path
 from torch import Tensor
 
 from advfast.data.images import as_picture
+from advfast.ops.quantise import host_bytes
 from advfast.storage import write_whole
 
 
-def png_base64(pixels: Tensor) -> str:
-    """(C, H, W) uint8 pixels as a PNG file."""
-    as_picture(pixels.permute(1, 2, 0).cpu().numpy()).save(file := io.BytesIO(), "PNG")
+def png_base64(image: Tensor) -> str:
+    """A PNG file of the first three channels of an image in [0, 1], or else of the first."""
+    shown = host_bytes(image[: 3 if len(image) >= 3 else 1]).permute(1, 2, 0)
+    as_picture(shown.numpy()).save(file := io.BytesIO(), "PNG")
     return base64.b64encode(file.getvalue()).decode()
 
 

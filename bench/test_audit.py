@@ -107,7 +107,7 @@ def ours(model, images, labels, eps):
 @pytest.mark.parametrize("name", ["advfast", "torchattacks"])
 @pytest.mark.parametrize(
     ("make", "count", "eps"),
-    [(digits, 200, 0.3), (colour, 1000, 8 / 255), (resnet50, 16, 1 / 255), (resnet50, 16, 4 / 255)],
+    [(digits, 100, 0.3), (colour, 400, 8 / 255), (resnet50, 12, 1 / 255), (resnet50, 12, 4 / 255)],
     ids=["digits", "colour", "resnet50_1", "resnet50_4"],
 )
 def test_audit(measure, device, make, count, eps, name):

@@ -16,7 +16,7 @@ from advfast.settings.transfer import (
     TrainSettings,
 )
 
-_UNTRAINED = "or mim, dim, noise or clean, which need no training; or your own, FILE.py:NAME"
+_UNTRAINED = "or mim, dim, pgd, apgd, square, noise or clean; or your own, FILE.py:NAME"
 
 
 @options_from(TrainSettings)

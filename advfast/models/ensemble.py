@@ -50,6 +50,9 @@ class Ensemble:
     def shape(self) -> Shape:
         return Shape.of(self.size, self.channels)
 
+    def in_dtype(self, dtype: torch.dtype) -> "Ensemble":
+        return Ensemble([member.in_dtype(dtype) for member in self.members])
+
     def scaled(self, factor: float) -> "Ensemble":
         return Ensemble([member.scaled(factor) for member in self.members])
 

@@ -13,7 +13,7 @@ _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
-    | {"±": r"$\pm$", "→": r"$\to$", "–": "--"}
+    | {"±": r"$\pm$", "→": r"$\to$", "–": "--", "†": r"$\dagger$", "∞": r"$\infty$"}
 )
 
 
@@ -37,10 +37,11 @@ class Number:
     spread: float | None = None
     white_box: bool = False
     heat: float | None = None  # how far an attack got, from 0 to 1: the colour on a page
+    too_weak: bool = False
 
     def __str__(self) -> str:
         spread = "" if self.spread is None else f" ± {self.spread:{self.form}}"
-        return f"{self.value:{self.form}}{spread}{'*' * self.white_box}"
+        return f"{self.value:{self.form}}{spread}{'*' * self.white_box}{'†' * self.too_weak}"
 
 
 Cell = str | Number | None
@@ -78,11 +79,11 @@ class Table:
         return f"\\begin{{table}}\n\\centering\n\\caption{{{caption}}}\n{body}\n\\end{{table}}\n"
 
     def csv(self) -> str:
-        """Numbers stay numbers, so spreads and white-box marks get columns of their own."""
+        """Numbers stay numbers, so spreads and marks get columns of their own."""
         columns: list[list[Any]] = []
         for name, *cells in zip(self.header, *self.rows, strict=True):
             columns.append([name, *(getattr(cell, "value", cell) for cell in cells)])
-            for extra, unset in (("spread", None), ("white_box", False)):
+            for extra, unset in (("spread", None), ("white_box", False), ("too_weak", False)):
                 values = [getattr(cell, extra, unset) for cell in cells]
                 if any(value is not unset for value in values):
                     columns.append([f"{name} {extra}", *values])

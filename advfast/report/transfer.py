@@ -10,10 +10,11 @@ from advfast.errors import InputError
 from advfast.report.tables import Cell, Number, Table, aligned
 from advfast.transfer.attacks import controls
 from advfast.transfer.evaluation.results import Evaluation, Rate
-from advfast.transfer.evaluation.summary import Mean, Setting, Summary, paired_test, summarise
+from advfast.transfer.evaluation.summary import Setting, Summary, paired_test, summarise
 
 Key = TypeVar("Key", bound=Hashable)
 NOT_ADAPTED = "the attack did not adapt to the defence"
+TOO_WEAK = "too weak to tell anything"
 
 
 def _counted(rate: Rate | None) -> str:
@@ -43,6 +44,8 @@ def transfer_table(result: Evaluation) -> str:
     mean = result.black_box_mean
     shown = "no such victim" if mean is None else f"{mean if targeted else 1 - mean:.1%}"
     lines = [f"{result.run}: {', '.join(facts)}", aligned(rows), f"black-box mean: {shown}"]
+    for victim in result.victims:
+        lines += [f"{TOO_WEAK} about {victim.name}: {victim.too_weak}"] * bool(victim.too_weak)
     lines += filter(None, [_preprocessing([result])])
     if result.training_images:
         lines.append(f"not held out: it was trained on {result.training_images:,} of the images")
@@ -60,9 +63,10 @@ def _preprocessing(results: Iterable[Evaluation]) -> str:
 
 
 def evaluation_text(results: Sequence[Evaluation]) -> str:
-    """Each result, and then, where there are several, the tables that compare them."""
-    tables = transfer_tables(summarise(results)) if len(results) > 1 else []
-    return "\n\n".join([*map(transfer_table, results), *(table.text() for table in tables)])
+    """One result in full, or else the tables that compare them."""
+    if len(results) == 1:
+        return transfer_table(results[0])
+    return "\n\n".join(table.text() for table in transfer_tables(summarise(results)))
 
 
 def grouped(
@@ -113,12 +117,22 @@ def _naming(summary: Summary) -> list[Cell]:
     return [setting.surrogate, method_name(summary), trained, (targets or "none") + seeds]
 
 
-def _percent(mean: Mean | None, rate: str, white_box: bool = False) -> Number | None:
-    if mean is None:
+def _percent(summary: Summary, victims: Sequence[str], rate: str) -> Number | None:
+    if (mean := summary.mean(victims, rate)) is None:
         return None
+    white_box = not set(victims) & set(summary.black_box)
+    weak = all(trial.too_weak for name in victims for trial in summary.trials[name].values())
     spread = None if mean.spread is None else 100 * mean.spread
     success = mean.value if rate == "asr" else 1 - mean.value
-    return Number(100 * mean.value, ".1f", spread, white_box, success)
+    return Number(100 * mean.value, ".1f", spread, white_box, success, weak)
+
+
+def _weak_note(rows: Sequence[Sequence[Cell]]) -> str:
+    weak = any(getattr(cell, "too_weak", False) for row in rows for cell in row)
+    return weak * (
+        f" † is {TOO_WEAK}: the attack does no better than noise there, or fails on its own"
+        " surrogate. `advfast audit` gives the robust accuracy."
+    )
 
 
 def transfer_tables(summaries: Sequence[Summary]) -> Iterator[Table]:
@@ -148,8 +162,8 @@ def _heat_map(summaries: list[Summary], where: str) -> Table:
     rows = [
         [
             *_naming(summary),
-            *(_percent(summary.mean([v], rate), rate, v not in summary.black_box) for v in victims),
-            _percent(summary.mean(rate=rate), rate),
+            *(_percent(summary, [v], rate) for v in victims),
+            _percent(summary, summary.black_box, rate),
             _milliseconds(summary),
         ]
         for summary in summaries
@@ -159,6 +173,7 @@ def _heat_map(summaries: list[Summary], where: str) -> Table:
         "Means over the targets; ± is the standard deviation over seeds, * is white-box, and"
         " ms/image is the time to make one."
     )
+    note += _weak_note(rows)
     prepared = _preprocessing(result for summary in summaries for result in summary.evaluations)
     note += "".join(f" The {line}." for line in prepared.splitlines())
     return Table(f"{title} (%) {where}", header, rows, 4, note)
@@ -180,7 +195,7 @@ def _defences(summaries: list[Summary], where: str) -> Table:
             victims = own[0].black_box or list(own[0].trials)
             found = {s.setting.defence: s for s in group if s.setting.defence == "none" or s in own}
             cells = [
-                _percent(found[name].mean(victims, rate), rate, not own[0].black_box)
+                _percent(found[name], victims, rate)
                 if name in found and found[name].targets == own[0].targets
                 else None
                 for name in defences
@@ -190,6 +205,7 @@ def _defences(summaries: list[Summary], where: str) -> Table:
         f"Means over the black-box victims, or * where there are none. Where adapted is no,"
         f" {NOT_ADAPTED}, so the defence may look stronger than it is."
     )
+    note += _weak_note(rows)
     return Table(
         f"{title} (%) under defences {where}", [*_NAMING, "adapted", *defences], rows, 5, note
     )

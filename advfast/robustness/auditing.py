@@ -1,7 +1,7 @@
 """`advfast.audit`."""
 
 import platform
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from importlib.metadata import version
@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from advfast.data.labels import check_not_shifted
 from advfast.data.sources import open_images
@@ -33,7 +32,6 @@ from advfast.robustness.unmask import Unmasked
 from advfast.settings.audit import AuditSettings
 from advfast.settings.base import keywords
 from advfast.settings.transfer import AttackSettings
-from advfast.shapes import Shape, Size
 from advfast.storage import digest
 from advfast.training import ranks
 from advfast.training.hardware import pick_device, pick_dtype
@@ -175,19 +173,13 @@ class _Job:
     def _check_fit(self) -> None:
         ledger, images = self.ledger, self.images
         rows = ledger.readable.nonzero()[:, 0]
-        name, predicted, labels = self.model.name, ledger.predicted[rows], images.labels[rows]
-
-        def load(size: Size, places: Sequence[int]) -> Tensor:
-            shape = Shape.of(size, self.model.channels)
-            resized = replace(images, shape=shape, batch_size=len(places))
-            return next(resized.batches(rows[list(places)])).clean
-
-        check_not_shifted(predicted, labels.tolist(), name)
+        model, predicted, labels = self.model, ledger.predicted[rows], images.labels[rows].tolist()
+        check_not_shifted(predicted, labels, model.name)
         if self.settings.check_accuracy:
-            own = images.source.own_shape()
-            sanity.check_class_order(name, predicted.tolist(), labels.tolist())
-            sanity.check_preprocessing(name, self.model, predicted == labels, labels, load, own)
-            sanity.check_above_chance(name, predicted.tolist(), labels.tolist(), self.model.classes)
+            source = images.source.select(rows.tolist())
+            sanity.check_fit(
+                model.name, model, source, model.channels, images.device, predicted, labels
+            )
 
     def attack(self) -> None:
         settings, traits = self.settings, self.traits

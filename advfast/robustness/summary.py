@@ -5,7 +5,6 @@ from itertools import groupby
 
 from torch import Tensor
 
-from advfast.ops.quantise import host_bytes
 from advfast.pictures import png_base64
 from advfast.robustness.cascade import Images
 from advfast.robustness.ledger import Ledger
@@ -75,7 +74,7 @@ def examples(
     for rows in images.batches(index):
         for row, clean in zip(rows.index.tolist(), rows.clean, strict=True):
             record = ledger.progress.stages[ledger.stage[row]]
-            before, after = png_base64(host_bytes(clean)), png_base64(host_bytes(adversarial[row]))
+            before, after = png_base64(clean), png_base64(adversarial[row])
             label = target_name(int(images.labels[row]), classes)
             predicted = target_name(int(ledger.predicted[row]), classes)
             yield BrokenImage(names[row], before, after, label, predicted, record.name, record.eps)

@@ -136,10 +136,13 @@ class AttackSettings(CallSettings):
     generator: Annotated[Any, about(_NETWORK)] = None
     surrogate: Annotated[
         Any,
-        about("For mim and dim. [default: the first run's, resnet50 or the first victim]"),
+        about(
+            "For the iterative attacks. [default: the first run's, resnet50 or the first victim]"
+        ),
     ] = None
     iterations: Annotated[
-        Iterations | None, about("Of mim and dim; 20 is quick. [default: 300]")
+        Iterations | None,
+        about("[default: 300 for mim and dim, 100 for pgd and apgd, 5000 for square]"),
     ] = None
 
 
@@ -151,7 +154,7 @@ class ScoringSettings(ImageSettings):
     defences: Annotated[
         Any, about("Any of jpeg,jpeg=50,bit-red,fd,rp,nrp=FILE,FILE.py:FUNCTION.")
     ] = ()
-    adapt: Annotated[bool, about("Let mim and dim attack through the defences.")] = False
+    adapt: Annotated[bool, about("Let the iterative attacks go through the defences.")] = False
     quality: Annotated[bool, about("Add SSIM, LPIPS and L2.")] = False
     max_images: Annotated[Count | None, about("Score a seeded subset of this size.")] = None
     check_accuracy: Annotated[

@@ -159,8 +159,10 @@ class _Study:
                 self.own.identity(own, attack, self.scorer.source, self.config.eps[0]),
             )
             return
-        count = entry.iterations or iterative.ITERATIONS[options.get("recipe", "paper")]
-        yield {"iterations": count}, count if steps else None
+        count, recipe = None, options.get("recipe", "paper")
+        if steps:
+            count = entry.iterations or iterative.default_iterations(entry.method, recipe)
+        yield {"iterations": count}, count
 
     def _trained(
         self, entry: MethodEntry, options: dict[str, Any], cell: _Cell, classes: int

@@ -143,7 +143,9 @@ def test_the_way_to_a_plane_is_the_shortest_within_the_box(gap):
     on_plane = {"type": "eq", "fun": lambda d: d @ w.numpy() - gap}
     l2 = minimize(lambda d: d @ d, [0] * 30, bounds=box, constraints=on_plane, tol=1e-12).x
     limits = F.pad(torch.cat([torch.eye(30), -torch.eye(30)]), (0, 1), value=-1)
-    linf = linprog([0] * 30 + [1], limits, [0] * 60, F.pad(w, (0, 1))[None], [gap], [*box, (0, 1)])
+    linf = linprog(
+        [0] * 30 + [1], limits.tolist(), [0] * 60, [[*w.tolist(), 0]], [gap], [*box, (0, 1)]
+    )
     ours = {x: to_plane(image, grad, torch.full((1, 1, 1, 1), gap), x) for x in ("l2", "linf")}
     assert ours["l2"].flatten().tolist() == pytest.approx(l2, abs=1e-4)
     assert float(ours["linf"].abs().max()) == pytest.approx(linf.fun, abs=1e-4)

@@ -23,7 +23,9 @@ def counting(x):
 
 
 @pytest.mark.slow
-def test_an_interrupted_run_resumes_to_the_same_result(tmp_path, monkeypatch):
+def test_an_interrupted_run_resumes_to_the_same_result(tmp_path, monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     monkeypatch.setattr(ledger, "_SHARING_SECONDS", 0)
     model = Linear(5, counting)
     calls["made"] = 0

@@ -80,7 +80,7 @@ def test_only_iterative_attacks_adapt(attack, photos):
     assert [(r.defence, r.adapted) for r in results] == [
         ("none", False), ("rp", False), ("none", False), ("rp", True),
     ]  # fmt: skip
-    with pytest.raises(InputError, match="only mim and dim"):
+    with pytest.raises(InputError, match="only iterative attacks"):
         evaluate(attack, **options)
 
 

@@ -92,8 +92,8 @@ def test_results_keep_and_show_the_preprocessing(tmp_path):
     expected = Preprocessing(12, (0.5,) * 3, (0.5,) * 3)
     assert stored.victims[0].preprocessing == stored.surrogate_preprocessing == expected
     assert stored.as_dict()["victims"][0]["preprocessing"]["size"] == 12
-    text = evaluation_text([stored, stored])
-    assert text.count("preprocessing of mine: 12 px, mean 0.5, std 0.5") == 3
+    for text in evaluation_text([stored]), evaluation_text([stored, stored]):
+        assert text.count("preprocessing of mine: 12 px, mean 0.5, std 0.5") == 1
 
 
 @pytest.mark.parametrize("fault", ["stale", "not random"])
@@ -146,8 +146,9 @@ def test_training_images_are_marked(quick_train, tmp_path):
         0,
     ]
     assert seen(whole, data, max_images=2).training_images == 2
-    text = evaluation_text([seen(part, data)] * 2)
-    assert "trained on 3 of the images" in text
+    result = seen(part, data)
+    assert "trained on 3 of the images" in evaluation_text([result])
+    text = evaluation_text([result] * 2)
     assert "(not held out)" in text
 
 

@@ -1,4 +1,4 @@
-"""MIM (Dong et al. 2018) and DIM (Xie et al. 2019): signed steps with momentum."""
+"""MIM (Dong et al. 2018) and DIM (Xie et al. 2019), with PGD, APGD and Square beside them."""
 
 import copy
 from collections.abc import Callable
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from advfast.errors import InputError
+from advfast.evasion.objective import Objective
+from advfast.evasion.square import QUERIES
 from advfast.models.ensemble import Classifiers, Surrogate, load_surrogate, members_of
 from advfast.models.outputs import check_finite
 from advfast.ops.seeds import seeded
@@ -18,16 +20,21 @@ from advfast.training.hardware import pick_device, pick_dtype
 from advfast.training.loop import graphs_for
 from advfast.training.replay import Replayed
 from advfast.transfer.attacks.adversary import Adversary
+from advfast.transfer.attacks.searches import SEARCHES, searched
 from advfast.transfer.defences import NO_DEFENCE, Defence
 from advfast.transfer.method import log_odds_against
 from advfast.transfer.surrogates import check_gradient, describe, no_gradient
 from advfast.transfer.targets import target_index
 from advfast.transfer.transforms import resize_and_pad
 
-METHODS = ("mim", "dim")
-ITERATIONS = {"paper": 300, "fast": 20}
+METHODS = ("mim", "dim", *SEARCHES)
+_ITERATIONS = {"mim": 300, "dim": 300, "pgd": 100, "apgd": 100, "square": QUERIES}
 STEP, DIVERSITY, ENLARGED = 2 / 255, 0.5, 1.1
 DRAWS = 4  # of a random defence, in each step
+
+
+def default_iterations(method: str, recipe: str = "paper") -> int:
+    return 20 if recipe == "fast" and method != "square" else _ITERATIONS[method]
 
 
 class Iterative(Adversary):
@@ -43,7 +50,7 @@ class Iterative(Adversary):
         *,
         target: int | str | None,
         surrogate: Classifiers | Surrogate = "resnet50",
-        iterations: int = ITERATIONS["paper"],
+        iterations: int | None = None,
         seed: int = 0,
         device: str | torch.device | None = None,
         precision: str = "auto",
@@ -52,8 +59,11 @@ class Iterative(Adversary):
         if self.method not in METHODS:
             raise InputError(f"method must be one of {', '.join(METHODS)}, not {method!r}")
         AttackSettings.of({"iterations": iterations, "seed": seed})
+        iterations = iterations or default_iterations(self.method)
         self.device, self.iterations, self.seed = pick_device(device), iterations, seed
         self.model = load_surrogate(surrogate, self.device, pick_dtype(self.device, precision))
+        if self.method == "square" and precision == "auto":  # bf16 hides a square's small gain
+            self.model = self.model.in_dtype(torch.float32)
         self.size, self.channels = self.model.size, self.model.channels
         self.classes = self.model.classes
         self.surrogate = describe(self.model)
@@ -86,10 +96,19 @@ class Iterative(Adversary):
             classes = self.model(clean).argmax(1)
         else:
             classes = upload(labels, self.device).to(torch.int64, copy=True)
-        if len(members := members_of(self.model)) > 1 and not self._checked:
+        members = members_of(self.model) if self.method != "square" else []
+        if (len(members) > 1 or self.method in SEARCHES) and not self._checked:
             for member in members:  # or the others' gradients would hide that one has none
                 check_gradient(member, clean)
             self._checked = True
+        if self.method in SEARCHES:
+            objective = Objective(
+                lambda images: self.model(self.defence.differentiable(images, draws)),
+                DRAWS if self.defence.is_random(clean) else 1,
+                targeted=self.targeted,
+            )
+            classes = torch.as_tensor(classes, device=self.device).expand(len(clean))
+            return searched(self.method, objective, clean, classes, eps, self.iterations, self.seed)
         step = max(STEP, eps / self.iterations) * (-1 if self.targeted else 1)
         low, high = (clean - eps).clamp_(min=0), (clean + eps).clamp_(max=1)
         adversarial, momentum = clean.clone(), torch.zeros_like(clean)

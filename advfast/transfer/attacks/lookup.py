@@ -20,6 +20,7 @@ from advfast.training.run import SETTINGS
 from advfast.transfer.attacks import controls, iterative
 from advfast.transfer.attacks.adversary import Adversary
 from advfast.transfer.attacks.own import Known, OwnAttack, attack_name, check_signature
+from advfast.transfer.attacks.searches import SEARCHES
 from advfast.transfer.attacks.trained import Attack
 from advfast.transfer.surrogates import (
     NO_SURROGATE,
@@ -49,7 +50,7 @@ def untrained(
     method: str,
     target: int | str | None,
     model: Surrogate,
-    iterations: int,
+    iterations: int | None,
     seed: int,
     device: torch.device,
 ) -> Adversary:
@@ -84,9 +85,9 @@ def as_attacks(
     if not others and surrogate is not None:
         raise InputError(f"a run has its own surrogate, unlike {', '.join(UNTRAINED)}")
     if settings.iterations is not None and not gradients:
-        raise InputError(f"iterations are for {' and '.join(iterative.METHODS)}")
-    if gradients and not (given or each_image) and first is None:
-        raise InputError(f"{min(gradients)} needs a target: a class, or none to be untargeted")
+        raise InputError(f"iterations are for {', '.join(iterative.METHODS)}")
+    if (aimless := gradients - SEARCHES.keys()) and not (given or each_image) and first is None:
+        raise InputError(f"{min(aimless)} needs a target: a class, or none to be untargeted")
     if each_image and settings.target is not None:
         raise InputError("give either a target, or targets with one for each image")
 
@@ -95,7 +96,7 @@ def as_attacks(
     like: Adversary | Surrogate | None = first
     if gradients or surrogate is not None:
         if surrogate is None:
-            like = model = _default_surrogate(first, victims, device)
+            like = model = default_surrogate(first, victims, device)
         else:
             like = model = load_surrogate(
                 surrogate, device, pick_dtype(device), source.suggested_shape()
@@ -109,7 +110,6 @@ def as_attacks(
     classes = like.classes if like else IMAGENET_CLASSES
     inherits = first is not None and not (given and others)
     targets = _targets(first) if first and inherits else target_indices(settings.target, classes)
-    count = settings.iterations or iterative.ITERATIONS["paper"]
 
     @cache
     def known() -> Known:
@@ -119,7 +119,7 @@ def as_attacks(
 
     def made(run: str | _Own, target: int | None) -> Adversary:
         if isinstance(run, str) and model:
-            return untrained(run, target, model, count, seed, device)
+            return untrained(run, target, model, settings.iterations, seed, device)
         common = target, shape, classes, record, seed, device
         if isinstance(run, str):
             return controls.Control(run, *common)
@@ -191,7 +191,7 @@ def own_attack(name: str, given: Any) -> _Own:
     return _Own(name, attack)
 
 
-def _default_surrogate(
+def default_surrogate(
     first: Adversary | None, victims: Callable[[], Sequence[Surrogate]], device: torch.device
 ) -> Surrogate:
     """The first run's. With no run it is ResNet-50, or a first victim that is not ImageNet's."""

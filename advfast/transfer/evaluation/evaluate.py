@@ -28,10 +28,10 @@ from advfast.transfer.targets import only_target
 def evaluate(*runs: AttackLike, **options: Any) -> list[Evaluation]:
     """A result for each run, target and `eps`, with no defence and then each of `defences`.
 
-    By default all of a run's targets are scored. A run may also be "mim", "dim", "noise",
-    "clean", a function of (images, labels, eps) or an object of torchattacks, whose `target` and
-    `surrogate` are by default the first trained run's. A dict gives names to your own. ASR leaves
-    out images whose label is the target. The results are stored only with `out`.
+    By default all of a run's targets are scored. A run may also be "mim", "dim", "pgd", "apgd",
+    "square", "noise", "clean", a function of (images, labels, eps) or an object of torchattacks,
+    whose `target` and `surrogate` are by default the first trained run's. A dict gives names to
+    your own. ASR leaves out images whose label is the target. Only `out` stores the results.
     """
     settings = EvaluateSettings.of(options)
     where, others = pick_device(settings.device), named(settings.saved)
@@ -59,7 +59,7 @@ def evaluate(*runs: AttackLike, **options: Any) -> list[Evaluation]:
             attack.saved = SavedImages(attack.saved, source, settings.skip_unreadable)
     adaptable = any(isinstance(a, Iterative) and a.saved is None for a in attacks)
     if settings.adapt and not (settings.defences and adaptable):
-        raise InputError("only mim and dim can adapt, to defences, and not from saved images")
+        raise InputError("only iterative attacks can adapt, to defences, and not once saved")
     scorer = Scorer(
         source, victims(), attacks[0].classes, where, settings, settings.seed, settings.progress
     )

@@ -1,7 +1,5 @@
 """One pass over the images: every victim's prediction behind every defence."""
 
-import base64
-import io
 import time
 import zlib
 from collections.abc import Callable, Sequence
@@ -12,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from advfast.data.images import as_picture
 from advfast.data.loader import default_batch_size, in_order
 from advfast.data.sources import ImageSource
 from advfast.errors import InputError
@@ -20,8 +17,9 @@ from advfast.models.classifier import FrozenClassifier
 from advfast.models.outputs import check_finite
 from advfast.ops.pieces import Pieces
 from advfast.ops.precision import ieee_fp32
-from advfast.ops.quantise import as_floats, host_bytes
+from advfast.ops.quantise import as_floats
 from advfast.ops.seeds import seed_all, seeded
+from advfast.pictures import png_base64
 from advfast.shapes import Shape
 from advfast.training import ranks
 from advfast.training.progress import progress_bar
@@ -95,7 +93,7 @@ class Predictor:
             compare = not own["rows"] or rows[-1] == batches[-1][-1]
             predictions = self._predict(images, defences, rows[0], compare)
             measures = self.quality(images, clean).tolist() if self.quality and make else []
-            first = [] if own["rows"] else [_png(clean[0]), _png(images[0])]
+            first = [] if own["rows"] else [png_base64(clean[0]), png_base64(images[0])]
             found = {"rows": rows, "predictions": predictions, "measures": measures}
             return found | {"seconds": seconds, "first": first}
 
@@ -131,10 +129,3 @@ class Predictor:
             for name, own in zip(self.victims, every.unbind(1), strict=True):
                 check_finite(name, own.flatten(0, 1))
         return classes.movedim(2, 0).flatten().tolist()
-
-
-def _png(image: Tensor) -> str:
-    """Of the first three channels, or else the first."""
-    shown = host_bytes(image[: 3 if len(image) >= 3 else 1]).permute(1, 2, 0)
-    as_picture(shown.numpy()).save(file := io.BytesIO(), "PNG")
-    return base64.b64encode(file.getvalue()).decode()

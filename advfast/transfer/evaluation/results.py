@@ -42,11 +42,12 @@ class VictimResult:
     # A character an image: 1 for a success, 0 for a failure and - where it does not count.
     outcomes: str = field(repr=False)
     preprocessing: Preprocessing | None = None  # None where a stored result does not say
+    too_weak: str | None = None  # why the attack's failure says nothing of this victim
 
     def as_dict(self) -> dict[str, Any]:
         rates = {name: getattr(self, name) for name in ("clean_accuracy", "asr", "accuracy")}
         described = {name: rate and rate.as_dict() for name, rate in rates.items()}
-        own = {"name": self.name, "white_box": self.white_box}
+        own = {"name": self.name, "white_box": self.white_box, "too_weak": self.too_weak}
         return own | {"preprocessing": _as_dict(self.preprocessing)} | described
 
 

@@ -7,12 +7,14 @@ import torch
 from scipy.stats import binom
 from torch import Tensor
 
+from advfast.data.sources import ImageSource
 from advfast.errors import InputError
 from advfast.models.classifier import FrozenClassifier
 from advfast.models.outputs import Network
 from advfast.models.preprocessing import DEFAULT_SIZE, IMAGENET, Preprocessing
 from advfast.models.windows import on_windows
-from advfast.ops.precision import autocast
+from advfast.ops.precision import autocast, ieee_fp32
+from advfast.ops.quantise import as_floats
 from advfast.ops.uploads import per_channel
 from advfast.shapes import Shape, Size
 
@@ -39,6 +41,28 @@ Load = Callable[[Size, Sequence[int]], Tensor]
 def _clearly_better(gained: int, lost: int, count: int) -> bool:
     """A one-sided sign test over the images that changed."""
     return gained - lost >= _GAIN * count and binom.cdf(lost, gained + lost, 0.5) < _LEVEL
+
+
+@ieee_fp32()
+def check_fit(
+    name: str,
+    model: FrozenClassifier,
+    source: ImageSource,
+    channels: int,
+    device: torch.device,
+    predicted: Tensor,
+    labels: list[int],
+) -> None:
+    """Refuse a model whose predictions for the clean `source` show that it does not fit."""
+
+    def load(size: Size, places: Sequence[int]) -> Tensor:
+        ((_, pixels),) = source.batches([places], source.shape_for(Shape.of(size, channels)))
+        return as_floats(pixels.to(device))
+
+    truth, own = torch.tensor(labels), source.select([0]).own_shape()
+    check_class_order(name, predicted.tolist(), labels)
+    check_preprocessing(name, model, predicted == truth, truth, load, own)
+    check_above_chance(name, predicted.tolist(), labels, model.classes)
 
 
 def check_above_chance(name: str, predicted: list[int], labels: list[int], classes: int) -> None:

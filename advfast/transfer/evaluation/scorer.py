@@ -1,6 +1,10 @@
 """Victims and their images, held ready to score one attack after another."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -9,19 +13,21 @@ from advfast.data.labels import check_not_shifted
 from advfast.data.sources import ImageSource
 from advfast.errors import InputError
 from advfast.models.classifier import FrozenClassifier
-from advfast.models.ensemble import Classifiers, listed
-from advfast.ops.precision import ieee_fp32
+from advfast.models.ensemble import Classifiers, Surrogate, listed
 from advfast.ops.quantise import as_floats, budget_levels
 from advfast.ops.seeds import seeded
 from advfast.settings.transfer import ScoringSettings
-from advfast.shapes import Shape, Size
+from advfast.shapes import Shape
 from advfast.storage import digest
 from advfast.training import ranks
 from advfast.training.hardware import pick_dtype
+from advfast.transfer.attacks import controls
 from advfast.transfer.attacks.adversary import Adversary
 from advfast.transfer.attacks.iterative import Iterative
+from advfast.transfer.attacks.lookup import default_surrogate
+from advfast.transfer.attacks.trained import Attack
 from advfast.transfer.defences import load_defences
-from advfast.transfer.evaluation import sanity
+from advfast.transfer.evaluation import sanity, weakness
 from advfast.transfer.evaluation.overlap import trained_on
 from advfast.transfer.evaluation.passes import Make, Pass, Predictor
 from advfast.transfer.evaluation.quality import Quality
@@ -29,6 +35,8 @@ from advfast.transfer.evaluation.results import Evaluation, Example, Rate, Victi
 from advfast.transfer.surrogates import is_surrogate, preprocessing_of
 from advfast.transfer.targets import ImageTargets, target_name
 from advfast.user_code import distinct
+
+_MANY_CLASSES = 100
 
 
 def load_victims(
@@ -69,6 +77,7 @@ class Scorer:
             settings.skip_unreadable, seed, progress,
         )  # fmt: skip
         self._clean: dict[Shape, Pass] = {}
+        self._noise: dict[tuple[Shape, float], Pass] = {}
         self._trained_on: dict[str, set[int]] = {}
 
     def check(self, name: str, classes: int, target: int | ImageTargets | None) -> None:
@@ -93,18 +102,21 @@ class Scorer:
         seen = len(self._training_images(attack).intersection(base.rows))
         results = []
         for variant, defences in plans:
-            found = base
+            found, make = base, weakness.Sample(self._maker(variant, shape, eps), len(self.source))
             if not attack.changes_nothing:
-                title, make = f"{attack.name} at {levels}/255", self._maker(variant, shape, eps)
-                found = self._predictor.run(title, shape, make, defences)
+                found = self._predictor.run(f"{attack.name} at {levels}/255", shape, make, defences)
             if found.rows != base.rows:
                 raise InputError(f"the images in {self.source.name} changed during the evaluation")
             # Only now: a user's own attack shows its surrogate as it runs.
             own = [is_surrogate(m, attack.surrogate, attack.size, self.device) for m in self.models]
+            fails = cache(partial(self._fails_on_surrogate, attack, own, make, eps))
             for defence, predictions in zip(defences, found.predictions, strict=True):
-                clean = base.predictions[self.defences.index(defence)]
+                clean = base.predictions[place := self.defences.index(defence)]
                 victims = self._victims(aim, own, base.rows, clean, predictions)
                 plain = defence.name == "none"
+                # An attack that adapted to a defence was not made for the bare surrogate.
+                test = fails if variant is attack or plain else lambda: False
+                victims = list(self._marked(victims, attack, eps, place, predictions, test))
                 results.append(
                     Evaluation(
                         run=attack.name, method=attack.method, recipe=attack.recipe,
@@ -134,23 +146,70 @@ class Scorer:
             self._clean[shape] = found
         return self._clean[shape]
 
-    @ieee_fp32()
     def _check_fit(self, found: Pass, shape: Shape, labels: list[int]) -> None:
-        def load(size: Size, places: Sequence[int]) -> Tensor:
-            wanted = self.source.shape_for(Shape.of(size, shape.channels))
-            ((_, pixels),) = self.source.batches([[found.rows[place] for place in places]], wanted)
-            return as_floats(pixels.to(self.device))
-
-        truth = torch.tensor(labels)
-        own = self.source.select(found.rows[:1]).own_shape()
+        source = self.source.select(found.rows)
         for name, model, predicted in zip(
             self.names, self.models, found.predictions[0], strict=True
         ):
             check_not_shifted(predicted, labels, name)
             if self.check_accuracy:
-                sanity.check_class_order(name, predicted.tolist(), labels)
-                sanity.check_preprocessing(name, model, predicted == truth, truth, load, own)
-                sanity.check_above_chance(name, predicted.tolist(), labels, model.classes)
+                sanity.check_fit(
+                    name, model, source, shape.channels, self.device, predicted, labels
+                )
+
+    def _marked(
+        self,
+        victims: list[VictimResult],
+        attack: Adversary,
+        eps: float,
+        defence: int,
+        attacked: Tensor,
+        fails_on_surrogate: Callable[[], bool],
+    ) -> Iterator[VictimResult]:
+        """With the reason, where a failure shows a weak attack and not a robust victim."""
+        shape, aim = self.source.shape_for(attack.shape), attack.aim
+        base = self.clean_pass(shape)
+        classes = self._classes(aim)[base.rows]
+
+        def hits(predictions: Tensor) -> Tensor:
+            return predictions != classes if aim is None else predictions == classes
+
+        for place, (victim, own) in enumerate(zip(victims, hits(attacked), strict=True)):
+            clean, reason = hits(base.predictions[defence, place]), None
+            if attack.method not in controls.METHODS and weakness.mostly_fails(own, clean):
+                noise = clean  # which is what noise comes to, for one class among many
+                if aim is None or attack.classes < _MANY_CLASSES:
+                    noise = hits(self._noise_pass(attack, shape, eps).predictions[defence, place])
+                if not weakness.beats(own, noise):
+                    reason = weakness.NOISE
+                elif fails_on_surrogate():
+                    reason = weakness.SURROGATE
+            yield replace(victim, too_weak=reason)
+
+    def _noise_pass(self, attack: Adversary, shape: Shape, eps: float) -> Pass:
+        if (shape, eps) not in self._noise:
+            noise = controls.Control(
+                "noise", None, shape, attack.classes, {}, self.seed, self.device
+            )
+            make = self._maker(noise, shape, eps)
+            predictor = replace(self._predictor, quality=None)
+            self._noise[shape, eps] = predictor.run("noise", shape, make, self.defences)
+        return self._noise[shape, eps]
+
+    def _fails_on_surrogate(
+        self, attack: Adversary, white_box: list[bool], sample: weakness.Sample, eps: float
+    ) -> bool:
+        """False where the surrogate cannot be had."""
+        model: Surrogate | None = next(compress(self.models, white_box), None)
+        if isinstance(attack, Iterative) or (model is None and isinstance(attack, Attack)):
+            with suppress(InputError):
+                model = default_surrogate(attack, tuple, self.device)
+        classes = self._classes(attack.aim)
+        return bool(model and sample.fails_on(model, classes, attack.targeted, eps, self.seed))
+
+    def _classes(self, aim: int | ImageTargets | None) -> Tensor:
+        """Each image's target, or else its label."""
+        return torch.tensor(self.truth) if aim is None else self._targets(aim)
 
     def _training_images(self, attack: Adversary) -> set[int]:
         if not attack.training_data:
