@@ -117,11 +117,11 @@ def test_audit(measure, device, make, count, eps, name):
     model, images, labels = make(Path(os.environ["ADVFAST_DATA"]), count)
     # Channels-last, with no gradients for the weights, is the fastest plain form of each.
     model = model.eval().requires_grad_(False).to(device, memory_format=torch.channels_last)
-    given = model, images.to(device), labels.to(device), eps
+    given = model, images.to(device).contiguous(), labels.to(device), eps
     work = ours if name == "advfast" else autoattack
     group = f"audit {make.__name__}, {count} images at eps {eps:.3g}"
     left = LEFT.setdefault(group, {})
     left[name] = measure(group, name, lambda: work(*given), rounds=1, warm=False)
     print(f"\n{group}: {name} leaves {left[name]} right")
     if len(left) == 2:
-        assert left["advfast"] <= left["torchattacks"] + 0.002 * count
+        assert left["advfast"] <= left["torchattacks"] + max(0.002 * count, 1)

@@ -103,7 +103,7 @@ def _stored(root: Path) -> Iterator[Path]:
             paths.append(here / METRICS)
         paths += [here / name for name in (RESULTS, RESULT) if name in names]
     if not paths:
-        raise InputError(f"there is no audit, run, study or evaluation in {root}")
+        raise InputError(f"there is no run, study, evaluation or audit in {root}")
     yield from paths
 
 

@@ -7,6 +7,7 @@ import timm
 import torch
 from safetensors.torch import save_file
 
+from advfast import check
 from tests.toys import read_pixels, write_images
 
 
@@ -65,7 +66,7 @@ def test_doctor(cli):
 
 
 def test_doctor_checks_the_kernels(cli, monkeypatch):
-    assert cli("doctor --check").count("\nok ") == 6
+    assert cli("doctor --check").count("\nok ") == len(check._CHECKS)
     monkeypatch.setattr("advfast.check.smooth_project", None)
     with pytest.raises(SystemExit, match="1"):
         cli("doctor --check")

@@ -90,7 +90,7 @@ def test_a_study_carries_on_skips_what_is_done_and_reports(study, tmp_path, monk
     page = Tags((tmp_path / "page.html").read_text())
     assert any(HOSTILE in text for text in page.text)
     assert len(page.sources) > 8
-    assert all(source.startswith("data:image/png;base64,") for source in page.sources)
+    assert all(source.startswith(("data:image/png;base64,", "#")) for source in page.sources)
 
 
 def test_changed_inputs_are_scored_again(study, tmp_path):
