@@ -42,7 +42,10 @@ def probe(
     sanity.check_against_plain(model, rows.clean, logits)
     # What `freeze` takes whole is proven to be a pure function.
     if not any(part.accelerated for name, part in model.network.explain().items() if not name):
-        traits.random = sanity.varies(model, rows.clean, logits, _REPEATS)
+        one = rows.clean[:1]  # enough to catch a draw that is made only now and then
+        traits.random = sanity.varies(model, rows.clean, logits, 1) or sanity.varies(
+            model, one, model(one), _REPEATS
+        )
     if traits.random:
         traits.findings["random"] = (
             "The model is random. Attacks follow its mean over several draws, and each accuracy is"
