@@ -84,6 +84,8 @@ class Cascade:
     def _misled(self, ball: Ball) -> bool:
         """Whether the later stages broke many images, or a cross-check any that seemed far off."""
         ledger = self.ledger
+        if self.judge.draws > 1:  # any stage may owe a random model's errors to luck
+            return False
 
         def broken_by(role: Role) -> Tensor:
             records = enumerate(ledger.progress.stages)

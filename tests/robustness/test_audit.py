@@ -39,6 +39,7 @@ def test_it_finds_the_exact_robust_accuracy(classes, norm, eps):
     assert not result.findings
 
 
+@pytest.mark.slow
 def test_a_curve_takes_up_what_smaller_budgets_left():
     result = audit(Linear(), eps="8/255,0.5/255,3/255")
     exact = [int((radii() > levels / 255).sum()) for levels in (0.5, 3, 8)]
