@@ -37,7 +37,7 @@ def compare(device, monkeypatch):
         indices, expected, skipped = load(folder, size, device, "pillow")
         left, read = set(), images.read_image
         with monkeypatch.context() as patch:
-            patch.setattr(images, "read_image", lambda path, n: left.add(path) or read(path, n))
+            patch.setattr(images, "read_image", lambda path, *a: left.add(path) or read(path, *a))
             dali_indices, pixels, dali_skipped = load(folder, size, device, "dali")
         assert (dali_indices, dali_skipped) == (indices, skipped)
         difference = (pixels - expected).abs().flatten(1)
