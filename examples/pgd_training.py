@@ -18,7 +18,6 @@ from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
 import advfast
-from advfast.engine.fused import fused
 
 EPS, STEP, ITERATIONS = 8 / 255, 2 / 255, 7
 
@@ -48,7 +47,7 @@ def main(
         for clean, labels in loader:
             clean, labels = clean.to(device), labels.to(device)
             frozen.load_state_dict(model.state_dict())  # far cheaper than freezing again
-            loss = F.cross_entropy(fused(model, pgd(frozen, clean, labels)), labels)
+            loss = F.cross_entropy(advfast.fused(model, pgd(frozen, clean, labels)), labels)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
