@@ -12,7 +12,6 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
-from safetensors.torch import load_file
 from torch import nn
 from torchvision.transforms import Normalize
 
@@ -21,6 +20,7 @@ from advfast.data.sources import open_images
 from advfast.ops import projected_step
 from advfast.shapes import Shape
 from advfast.transfer import Classifier
+from tests.toys import trades_mnist
 
 BATCH = 100  # of the baseline, which is no faster with other sizes
 LEFT = {}
@@ -34,16 +34,9 @@ def photos(root, count):
 
 def digits(root, count):
     """TRADES' MNIST model. The schedule was tuned on the first 1,000 digits, and these follow."""
-    layers = []
-    for before, width in ((1, 32), (32, 64)):
-        layers += [nn.Conv2d(before, width, 3), nn.ReLU(), nn.Conv2d(width, width, 3), nn.ReLU()]
-        layers += [nn.MaxPool2d(2)]
-    layers += [nn.Flatten(), nn.Linear(1024, 200), nn.ReLU(), nn.Linear(200, 200), nn.ReLU()]
-    model = nn.Sequential(*layers, nn.Linear(200, 10))
-    model.load_state_dict(load_file(root / "mnist-trades/weights.safetensors"))
     test, rows = np.load(root / "mnist-trades/test.npz"), slice(1000, 1000 + count)
     images, labels = (torch.from_numpy(test[name][rows]) for name in ("images", "labels"))
-    return model, images[:, None] / 255, labels.long()
+    return trades_mnist(root), images[:, None] / 255, labels.long()
 
 
 @cache

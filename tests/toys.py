@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 from torch import nn
 
 from advfast.transfer import Classifier
@@ -69,3 +70,15 @@ def write_patterns(root, classes=5, each=6, folder=lambda label: label):
             pixels = (102 + 2 * pattern + random.integers(-1, 2, pattern.shape)).astype(np.uint8)
             Image.fromarray(pixels).save(root / str(folder(label)) / f"{label}-{index}.png")
     return root
+
+
+def trades_mnist(root):
+    """The adversarially trained MNIST model of Zhang et al. 2019, from the real data."""
+    layers = []
+    for before, width in ((1, 32), (32, 64)):
+        layers += [nn.Conv2d(before, width, 3), nn.ReLU(), nn.Conv2d(width, width, 3), nn.ReLU()]
+        layers += [nn.MaxPool2d(2)]
+    layers += [nn.Flatten(), nn.Linear(1024, 200), nn.ReLU(), nn.Linear(200, 200), nn.ReLU()]
+    model = nn.Sequential(*layers, nn.Linear(200, 10))
+    model.load_state_dict(load_file(root / "mnist-trades/weights.safetensors"))
+    return model

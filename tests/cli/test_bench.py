@@ -6,6 +6,7 @@ import torch
 QUICK = "--seconds 0 --processes 0"
 
 
+@pytest.mark.slow
 def test_table(cli):
     table = cli(f"bench --only advfast,eager --batch-size 1 --size 8 --classes 10 {QUICK}")
     assert "cosine_loss 1×10" in table

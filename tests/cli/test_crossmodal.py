@@ -29,5 +29,6 @@ def test_train_and_attack(cli, tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_demo(cli):
     assert "This data is generated" in cli("demo retrieval --minutes 0.01")

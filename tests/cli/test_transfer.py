@@ -78,6 +78,7 @@ def test_help_imports_nothing_heavy():
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_demo(cli, tmp_path):
     assert "black-box mean" in cli("demo --minutes 0.01")
     assert read_pixels(tmp_path / "runs/demo-1/examples.png").float().std() > 10

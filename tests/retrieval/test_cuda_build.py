@@ -38,6 +38,7 @@ def launch_every_kernel():
         )
 
 
+@pytest.mark.slow
 def test_triton_kernels_compile_for_gpus():
     pytest.importorskip("triton")
     binaries = compile_launches(launch_every_kernel)

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
 from torch import nn
 
 import advfast
@@ -11,6 +10,7 @@ from advfast.robustness import schedule
 from advfast.robustness.judge import in_8_bits
 from advfast.transfer import Classifier, Iterative
 from tests.robustness.models import Linear, audit, data, radii
+from tests.toys import trades_mnist
 
 EPS = 4 / 255
 
@@ -191,16 +191,7 @@ def test_mistakes_are_named(options, message):
 @pytest.mark.slow
 def test_the_trades_model_on_200_digits(real_data):
     """torchattacks' APGD, APGDT, FAB and Square leave 182, and APGD alone 183."""
-    layers = []
-    for before, width in ((1, 32), (32, 64)):
-        layers += [nn.Conv2d(before, width, 3), nn.ReLU(), nn.Conv2d(width, width, 3), nn.ReLU()]
-        layers += [nn.MaxPool2d(2)]
-    layers += [nn.Flatten(), nn.Linear(1024, 200), nn.ReLU(), nn.Linear(200, 200), nn.ReLU()]
-    model = nn.Sequential(*layers, nn.Linear(200, 10))
-    model.load_state_dict(load_file(real_data / "mnist-trades/weights.safetensors"))
     digits = np.load(real_data / "mnist-trades/test.npz")
     given = digits["images"][:200], digits["labels"][:200]
-    assert advfast.audit(model, data=given, eps=0.3, progress=False).robust_accuracy.hits in (
-        181,
-        182,
-    )
+    result = advfast.audit(trades_mnist(real_data), data=given, eps=0.3, progress=False)
+    assert result.robust_accuracy.hits in (181, 182)
