@@ -109,12 +109,13 @@ def with_keywords(
     return function
 
 
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value  # arrays and tensors
+def as_python(value: Any) -> Any:
+    """An array or a tensor as a list or a number, and anything else as it is."""
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _listed(value: Any) -> Any:
-    value = _plain(value)
+    value = as_python(value)
     several = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
     return list(value) if several else [value]
 
@@ -149,7 +150,7 @@ AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(valu
 Name = Annotated[str, AnyCase]
 Count = Annotated[int, Field(gt=0)]
 Positive = Annotated[float, Field(gt=0)]
-Fraction = Annotated[float, BeforeValidator(lambda value: parse_eps(str(_plain(value))))]
+Fraction = Annotated[float, BeforeValidator(lambda value: parse_eps(str(as_python(value))))]
 Eps = Annotated[Fraction, Field(gt=0), AfterValidator(_within_images)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 # For a command line or TOML, which have no None.

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from advfast.data.classes import class_index, class_name
 from advfast.errors import InputError
 from advfast.models.classifier import WITH_BACKGROUND
+from advfast.settings.base import as_python
 from advfast.storage import digest
 
 MAX_TARGETS = 1000
@@ -34,7 +35,7 @@ class ImageTargets:
 
 def target_index(target: TargetLike, classes: int) -> int | None:
     """The class index of a number, wnid or name. None or "none" is untargeted."""
-    text = str(getattr(target, "tolist", lambda: target)()).strip()
+    text = str(as_python(target)).strip()
     if text.lower() == "none":
         return None
     if classes == WITH_BACKGROUND and text[:1].isalpha():
@@ -59,7 +60,7 @@ def target_indices(targets: TargetsLike, classes: int) -> list[int | None]:
                 return [target_index(targets, classes)]
         given: list[TargetLike] = [part for part in targets.split(",") if part.strip()]
     else:
-        plain = getattr(targets, "tolist", lambda: targets)()  # arrays and tensors
+        plain = as_python(targets)
         given = list(plain) if isinstance(plain, Iterable) else [plain]
     if not 1 <= len(given) <= MAX_TARGETS:
         raise InputError(f"give 1 to {MAX_TARGETS:,} targets, not {len(given):,}")
