@@ -37,6 +37,16 @@ def smooth_project_backward(
 def projected_step(
     size: Sequence[int], tensors: Sequence[int], eps: float, l2: bool, threads: int, /
 ) -> None: ...
+def resample(
+    size: Sequence[int],
+    images: _Strided,
+    rows: int,
+    columns: int,
+    to: Sequence[int],
+    out: int,
+    threads: int,
+    /,
+) -> None: ...
 def interleave(
     images: Sequence[int], pixels: int, floats: bool, out: int, threads: int, /
 ) -> None: ...

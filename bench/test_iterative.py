@@ -1,7 +1,7 @@
 from advfast import bench
 
-CASES = [bench.mim()]
+CASES = [bench.iterative(method=method) for method in ("mim", "logit", "cfm", "s4st")]
 
 
-def test_mim(contend, case, name):
+def test_iterative(contend, case, name):
     contend(case, name, rounds=1)

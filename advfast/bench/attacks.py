@@ -1,4 +1,4 @@
-"""Adversarial images from clean ones: by MIM, and by the paper's generator."""
+"""Adversarial images from clean ones: by an iterative attack, and by the paper's generator."""
 
 from functools import partial
 from importlib.util import find_spec
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torchvision.transforms import Normalize
 
-from advfast.bench import plain
+from advfast.bench import plain, plain_attacks
 from advfast.bench.case import (
     Case,
     Compiler,
@@ -21,6 +21,7 @@ from advfast.bench.case import (
 from advfast.bench.models import classifier, name_of
 from advfast.bench.plain import Form
 from advfast.engine.frozen import freeze
+from advfast.errors import InputError
 from advfast.models.classifier import ClassifierLike, FrozenClassifier
 from advfast.ops.quantise import quantise
 from advfast.shapes import Shape
@@ -30,6 +31,7 @@ from advfast.transfer.generator.model import Generator
 from advfast.transfer.methods.recipes import choose_recipe
 
 _EPS = 16 / 255
+_COMPILED = ("compile", "reduce-overhead")
 
 
 def _images(batch: int, shape: Shape, device: torch.device) -> Tensor:
@@ -37,21 +39,26 @@ def _images(batch: int, shape: Shape, device: torch.device) -> Tensor:
     return torch.randint(256, (batch, *shape), generator=draws).to(device) / 255
 
 
-def mim(
+def iterative(
     device: Device = None,
     *,
+    method: str = "mim",
     model: ClassifierLike = "resnet50",
     batch: int = 8,
     size: int | None = None,
-    iterations: int = 5,
+    iterations: int | None = None,
 ) -> Case:
+    """Methods with random views take more steps by default, since their steps differ in cost."""
     check_counts(batch=batch, size=size, iterations=iterations)
+    if method not in plain_attacks.NAMES:
+        raise InputError(f"method must be one of {', '.join(plain_attacks.NAMES)}, not {method!r}")
+    iterations = iterations or (5 if method == "mim" else 20)
     where = pick_device(device)
 
     def ours(precision: str) -> Work:
         surrogate = classifier(model, size)
         attack = Iterative(
-            "mim", target=0, surrogate=surrogate, iterations=iterations, device=where,
+            method, target=0, surrogate=surrogate, iterations=iterations, device=where,
             precision=precision,
         )  # fmt: skip
         return partial(attack, _images(batch, attack.model.shape, where), _EPS)
@@ -64,7 +71,8 @@ def mim(
     def baseline(compiler: Compiler, form: Form) -> Work:
         normalise, module, images = parts()
         network = compiler(plain.network(module, form))
-        return partial(plain.mim, lambda x: network(normalise(x)), images, _EPS, iterations)
+        member = plain_attacks.Member(lambda x: network(normalise(x)), module)
+        return partial(plain_attacks.attack, method, [member], images, _EPS, iterations)
 
     def by_torchattacks() -> Work:
         from torchattacks import MIFGSM
@@ -80,10 +88,15 @@ def mim(
         "advfast fp32": partial(ours, "fp32"),
         **network_baselines(where, baseline),
     }
-    if find_spec("torchattacks"):
+    if method == "cfm":  # each step's hooks would be compiled anew
+        contenders = {name: x for name, x in contenders.items() if not name.startswith(_COMPILED)}
+    if method == "mim" and find_spec("torchattacks"):
         contenders["torchattacks"] = by_torchattacks
-    title = f"MIM on {name_of(model, size)}, {iterations} steps, batch {batch}"
-    return Case(title, where, contenders)
+    title = f"{plain_attacks.NAMES[method]} on {name_of(model, size)}"
+    return Case(f"{title}, {iterations} steps, batch {batch}", where, contenders)
+
+
+mim = partial(iterative, method="mim")
 
 
 def generate(device: Device = None, *, batch: int = 4, size: int = 224) -> Case:

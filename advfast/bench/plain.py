@@ -81,18 +81,6 @@ def network(model: nn.Module, form: Form) -> Callable[[Tensor], Tensor]:
     return call
 
 
-def mim(model: Callable[[Tensor], Tensor], clean: Tensor, eps: float, steps: int) -> Tensor:
-    """Towards class 0, on the log-odds."""
-    low, high = (clean - eps).clamp_(min=0), (clean + eps).clamp_(max=1)
-    x, momentum = clean.clone(), torch.zeros_like(clean)
-    for _ in range(steps):
-        logits = model(seen := x.detach().requires_grad_()).float()
-        (grad,) = torch.autograd.grad((logits[:, 1:].logsumexp(1) - logits[:, 0]).sum(), seen)
-        momentum.addcdiv_(grad, grad.abs().mean((1, 2, 3), keepdim=True))
-        x.sub_(momentum.sign(), alpha=max(2 / 255, eps / steps)).clamp_(low, high)
-    return x
-
-
 def _distances(queries: Tensor, database: Tensor) -> Tensor:
     return (queries @ database.T).sub_(queries.shape[1]).mul_(-0.5)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from advfast.bench import attacks, hamming, models, ops, regenet, training
+from advfast.bench import attacks, hamming, models, ops, plain_attacks, regenet, training
 from advfast.bench.case import Case, Device
 from advfast.errors import InputError
 from advfast.transfer.methods.registry import METHODS
@@ -15,7 +15,7 @@ _CASES: dict[str, Sequence[Callable[..., Case]]] = {
     "ops": _OPS,
     **{op.__name__: [op] for op in _OPS},
     "freeze": [models.freeze],
-    "mim": [attacks.mim],
+    **{method: [partial(attacks.iterative, method=method)] for method in plain_attacks.NAMES},
     "generate": [attacks.generate],
     "regenet": [regenet.regenet_queries, regenet.regenet_step],
     "map": [hamming.mean_average_precision],

@@ -13,7 +13,8 @@ from advfast.errors import InputError
 
 _CASES = (
     "ops (the default), or one of smooth_project, sic_views, cosine_loss, projected_step and copy;"
-    " freeze; mim; generate; regenet; map; search; or a method of `advfast train`, for its step."
+    " freeze; mim, dim, logit, cfm or s4st; generate; regenet; map; search; or a method of"
+    " `advfast train`, for its step."
 )
 
 

@@ -16,7 +16,9 @@ from advfast.settings.transfer import (
     TrainSettings,
 )
 
-_UNTRAINED = "or mim, dim, pgd, apgd, square, noise or clean; or your own, FILE.py:NAME"
+_UNTRAINED = (
+    "or mim, dim, logit, cfm, s4st, pgd, apgd, square, noise or clean; or your own, FILE.py:NAME"
+)
 
 
 @options_from(TrainSettings)

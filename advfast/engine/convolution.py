@@ -1,9 +1,9 @@
 """How convolutions and linear layers turn into C++ calls, forward and backward."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from advfast.engine.layers import Emitted, Layer, Pair, vector
+from advfast.engine.mixing import OTHER, RECORD, SHARES, Site
 from advfast.engine.plan import Plan, require
 from advfast.engine.program import Arena, Call, Floats, Map, Operand, Program, empty, round_up
 
@@ -171,6 +172,43 @@ def _scatter(plan: Plan, x: Map, weight: _Weight, window: Window, size: Pair) ->
     return calls
 
 
+def _shares(plan: Plan, place: int, channels: int) -> tuple[Map, Map]:
+    """What a mixed layer keeps of each of its channels, and what it takes in."""
+    padded = round_up(channels, 16)
+    both = plan.external((SHARES, place), (1, 1), 2 * padded).buffer
+    return Map(both, channels), Map(both, channels, padded)
+
+
+def _mixable(plan: Plan, place: int, out: Map, emit: Callable[[], list[Call]]) -> list[Call]:
+    """The layer twice: as it is, and with its ending held back, for the runs that mix it."""
+    with plan.only((SHARES, place), given=False):
+        calls = emit()
+    with plan.only((SHARES, place)):
+        raw, (kept, taken) = plan.new(out.size, out.channels), _shares(plan, place, out.channels)
+        record, other = (
+            plan.external((role, place), raw.size, raw.buffer.channels) for role in (RECORD, OTHER)
+        )
+        for call in emit():
+            call.operands["out"] = raw
+        with plan.only((RECORD, place)):
+            plan.emit("scale", source=raw, out=record)
+        with plan.only((OTHER, place)):
+            plan.emit("multiply", source=raw, other=kept, out=raw)
+            plan.emit("multiply", source=other, other=taken, add=raw, out=raw)
+        return [*calls, plan.emit("scale", source=raw)]
+
+
+def _mixable_back(
+    plan: Plan, place: int, grad: Map, emit: Callable[[Map], list[Call]]
+) -> list[Call]:
+    with plan.only((SHARES, place), given=False):
+        calls = emit(grad)
+    with plan.only((SHARES, place)):
+        rest, (kept, _) = plan.new(grad.size, grad.channels), _shares(plan, place, grad.channels)
+        plan.emit("multiply", source=grad, other=kept, out=rest)
+        return [*calls, *emit(rest)]
+
+
 @dataclass(eq=False)
 class Convolution(Layer):
     """It is transposed if it has an `output_padding`, and linear if its weight is a matrix."""
@@ -182,6 +220,7 @@ class Convolution(Layer):
     output_padding: Pair | None = None
     scale: Tensor | None = None  # of each output, before the bias
     patches: tuple[int, ...] = ()  # the side of those that `on_patches` takes, and their padding
+    place: int | None = None  # of its node in the graph, if it may be mixed
 
     takes_any_activation = True
 
@@ -293,9 +332,13 @@ class Convolution(Layer):
                     given, bias = bias, plan.floats(round_up(outputs, 16))
                     plan.emit("pad", {"outputs": outputs}, bias=given, out=bias)
         there, back = (_scatter, _convolve) if self.transposed else (_convolve, _scatter)
-        calls = there(plan, x, weight, window, size)
-        for call in calls:
-            call.operands["bias"] = bias
+        out, place = plan.new(size, outputs), self.place if plan.mixing else None
+
+        def forward() -> list[Call]:
+            calls = there(plan, x, weight, window, size)
+            for call in calls:
+                call.operands["bias"] = bias
+            return calls
 
         def backward(grad: Map) -> None:
             if bias_grad:
@@ -308,6 +351,13 @@ class Convolution(Layer):
                 plan.emit(
                     "weight_gradient", settings, source=source, other=other, weight_grad=weight_grad
                 )
-            plan.accumulate(x, lambda: back(plan, grad, weight, window, x.size))
+            emit = partial(back, plan, weight=weight, window=window, size=x.size)
+            plan.accumulate(
+                x, lambda: emit(grad) if place is None else _mixable_back(plan, place, grad, emit)
+            )
 
-        return Emitted(plan.new(size, outputs), calls, backward)
+        if place is None:
+            return Emitted(out, forward(), backward)
+        width = size[1] if self.weight.dim() == 4 else 0
+        plan.sites[place] = Site(math.prod(size), outputs, width, padded=True)
+        return Emitted(out, _mixable(plan, place, out, forward), backward)

@@ -16,8 +16,10 @@ from torch import Tensor, nn
 
 from advfast.engine.attention import Scores
 from advfast.engine.builder import Builder
+from advfast.engine.convolution import Convolution
 from advfast.engine.effects import writes_in_place
 from advfast.engine.graph import Graph, MethodCall, Node, expect
+from advfast.engine.mixing import MIXABLE
 from advfast.engine.plan import Unsupported, require
 from advfast.engine.rules import LAYER_RULES, RULES
 from advfast.engine.symbols import is_constant, unpack
@@ -205,6 +207,8 @@ class Lowering:
             result = RULES[name](self._builder, *args, **kwargs)
         else:
             result = LAYER_RULES[type(layer)](self._builder, layer, *args, **kwargs)
+        if name.lower() in MIXABLE and isinstance(result.step.layer, Convolution):
+            result.step.layer.place = at
         if in_place:
             require(isinstance(x, View | Scores) and result.shape == x.shape)
             result = replace(

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from advfast.engine.compiled import Compiled, is_channels_last
 from advfast.engine.graph import Diverged, Untraceable
 from advfast.engine.guards import same_items
+from advfast.engine.mixing import rewinder
 from advfast.engine.program import Arena
 from advfast.engine.region import has_layers
 from advfast.engine.symbols import is_constant
@@ -58,7 +59,7 @@ class Part:
         )
         dtype = torch.get_autocast_dtype(device.type) if autocast else torch.float32
         signature = repr(map_leaves(_described, (args, kwargs))), dtype, has_layers(dtype)
-        reason = ""
+        reason, rewind = "", rewinder()
         try:
             with self._lock:
                 compiled = self._choose(signature, (args, kwargs), inputs, dtype)
@@ -70,6 +71,7 @@ class Part:
         except Diverged:
             reason = "it branches on the batch's size, on a type, or on a size that values decide"
         self.whole = False
+        rewind()
         result = self._own_code(args, kwargs)
         if reason:  # only now, as the fault may have been this one input's
             self._choices[self._key(signature, inputs)] = reason

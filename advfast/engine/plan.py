@@ -1,12 +1,14 @@
 """The calls of a forward pass and of its backward pass, gathered layer by layer."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from advfast.engine.mixing import Site
 from advfast.engine.program import Buffer, Call, Floats, Map, Operand, round_up
 
 
@@ -52,9 +54,12 @@ class Plan:
         backward: bool,
         training: bool,
         batch_size: int,
+        mixing: bool = False,
     ) -> None:
         self.bits, self.backward = 8 * dtype.itemsize, backward
         self.training, self.batch_size = training, batch_size
+        self.mixing = mixing
+        self.sites: dict[int, Site] = {}  # the layers that a run may mix, by their places
         self.packed = packed  # frozen weights, which plans share
         self.calls: list[Call] = []
         self.parameters: list[Tensor] = []
@@ -85,6 +90,14 @@ class Plan:
     def emit(self, kind: str, settings: dict[str, Any] | None = None, **operands: Operand) -> Call:
         self.calls.append(Call(kind, operands, settings or {}))
         return self.calls[-1]
+
+    @contextmanager
+    def only(self, key: Hashable, given: bool = True) -> Iterator[None]:
+        """The block's calls are for the runs that are given this tensor, or for the others."""
+        start = len(self.calls)
+        yield
+        for call in self.calls[start:]:
+            call.when = call.when or (key, given)
 
     def finish(
         self,

@@ -87,6 +87,7 @@ class Call:
     operands: dict[str, Operand]
     settings: dict[str, Any] = field(default_factory=dict)
     phase: tuple[slice, slice] = (slice(None), slice(None))  # the output pixels that it writes
+    when: tuple[Hashable, bool] | None = None  # a tensor's key, and whether the run must have it
 
 
 def buffers(calls: Iterable[Call]) -> list[Buffer]:
@@ -194,6 +195,7 @@ class Program:
         self._whole_batch = whole_batch
         self._constants: list[Tensor] = []
         self.keys: dict[Hashable, int] = {_SCRATCH: 1}  # the tensors of a run, and their bases
+        self._optional = {call.when[0] for call in calls if call.when}
         self._sections = [self._section(section, bf16) for section in sections]
 
     def _section(self, calls: Sequence[Call], bf16: bool) -> _Section:
@@ -206,7 +208,8 @@ class Program:
                 for name, operand in call.operands.items()
                 if operand is not None
             }
-            native.append(call.kind, places, call.settings)
+            when = {"when": self._base(call.when[0]), "given": call.when[1]} if call.when else {}
+            native.append(call.kind, places, call.settings | when)
         largest = max((buffer.nbytes for buffer in buffers(calls)), default=1)
         return _Section(native, round_up(scratch_bytes, 64), largest, _reuse(calls))
 
@@ -253,7 +256,8 @@ class Program:
         carried = images * self._carried_bytes
         scratch = max((teams * piece * x.scratch_bytes for x, teams, piece in work), default=0)
         block = arena.borrow(carried + scratch)
-        own = {_CARRIED: block.data_ptr(), _SCRATCH: block.data_ptr() + carried}
+        own = dict.fromkeys(self._optional - tensors.keys(), 0)
+        own |= {_CARRIED: block.data_ptr(), _SCRATCH: block.data_ptr() + carried}
         bases = [0, *[own[key] if key in own else tensors[key].data_ptr() for key in self.keys]]
         for section, teams, piece in work:
             section.native.run(bases, images, piece, piece * section.scratch_bytes, teams, threads)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+from advfast.engine import mixing
 from advfast.engine.convolution import Convolution
 from advfast.engine.layers import Concatenation, Constant
 from advfast.engine.plan import Plan, Unsupported
@@ -137,6 +138,8 @@ class _Passes:
         outputs = self.fresh("output", self.outputs, images)
         tensors = self.dense("input", self.inputs, given, images) | outputs
         tensors |= {("parameter", index): x for index, x in enumerate(given[count:])}
+        if self.plan.sites and (mixer := mixing.active.get()):
+            tensors |= mixer.in_region(self.plan.sites, images, self.dtype)
         if self.saved_bytes:
             tensors[SAVED] = self.arena.take(images * self.saved_bytes)
         self.forward.run(tensors, images, self.arena)
@@ -201,7 +204,8 @@ class Region:
 
     def _passes(self, inputs: Sequence[Tensor]) -> _Passes | None:
         wanted = backward = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-        key: Hashable = wanted
+        mixes = wanted and not self._training and mixing.active.get() is not None
+        key: Hashable = wanted, mixes
         batch_size = 1
         if self._training:
             backward = torch.is_grad_enabled()
@@ -218,6 +222,7 @@ class Region:
                     backward=backward,
                     training=self._training,
                     batch_size=batch_size,
+                    mixing=mixes,
                 )
                 try:
                     with torch.inference_mode(False), torch.no_grad():

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.grad import conv2d_input
 
+from advfast.engine.mixing import mixed
 from advfast.engine.region import unobserved
 
 Function = Callable[[Tensor], Tensor]
@@ -36,7 +37,7 @@ def convolve(layer: nn.Conv2d, x: Tensor) -> Tensor:
         return layer.forward(x)
     window = {name: getattr(layer, name) for name in ("stride", "padding", "dilation", "groups")}
     transpose = partial(conv2d_input, x.shape, layer.weight, **window)
-    return _Affine.apply(x, layer.forward, transpose)
+    return mixed(_Affine.apply(x, layer.forward, transpose))
 
 
 def normalise(norm: nn.BatchNorm2d, scale: Tensor, x: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from advfast.engine.graph import Untraceable
+from advfast.engine.mixing import mixing
 from advfast.ops.precision import autocast, ieee_fp32
 from advfast.trees import leaves
 
@@ -49,9 +50,9 @@ def verify(
 
 @contextmanager
 def aside(device: torch.device) -> Iterator[None]:
-    """For a run in fp32 that leaves the random state as it was."""
+    """For a run in fp32 that leaves the random state, and any mixer, as it was."""
     gpus = [device] if device.type == "cuda" else []
-    with torch.random.fork_rng(gpus), autocast(device, torch.float32), ieee_fp32():
+    with torch.random.fork_rng(gpus), autocast(device, torch.float32), ieee_fp32(), mixing(None):
         yield
 
 

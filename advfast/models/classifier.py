@@ -210,6 +210,10 @@ class FrozenClassifier:
         """Logits for images in [0, 1]. Another size is resized whole, with no crop."""
         return self.logits(self._prepared(images))
 
+    def at_once(self, images: Tensor) -> Tensor:
+        """The same from one call of the network, however large the batch."""
+        return self.through(self.network, self._prepared(images))
+
     def plain(self, images: Tensor) -> Tensor:
         """The same from the module as it was written, with nothing accelerated."""
         return FrozenClassifier.logits(self, self._prepared(images).contiguous(), self.source)

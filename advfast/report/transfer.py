@@ -44,6 +44,8 @@ def transfer_table(result: Evaluation) -> str:
     mean = result.black_box_mean
     shown = "no such victim" if mean is None else f"{mean if targeted else 1 - mean:.1%}"
     lines = [f"{result.run}: {', '.join(facts)}", aligned(rows), f"black-box mean: {shown}"]
+    if result.seconds_per_image is not None:
+        lines.append(f"time to make an image: {1e3 * result.seconds_per_image:,.1f} ms")
     for victim in result.victims:
         lines += [f"{TOO_WEAK} about {victim.name}: {victim.too_weak}"] * bool(victim.too_weak)
     lines += filter(None, [_preprocessing([result])])
@@ -164,7 +166,7 @@ def _heat_map(summaries: list[Summary], where: str) -> Table:
             *_naming(summary),
             *(_percent(summary, [v], rate) for v in victims),
             _percent(summary, summary.black_box, rate),
-            _milliseconds(summary),
+            _milliseconds([summary]),
         ]
         for summary in summaries
     ]
@@ -179,8 +181,9 @@ def _heat_map(summaries: list[Summary], where: str) -> Table:
     return Table(f"{title} (%) {where}", header, rows, 4, note)
 
 
-def _milliseconds(summary: Summary) -> Number | None:
-    seconds = [e.seconds_per_image for e in summary.evaluations if e.seconds_per_image is not None]
+def _milliseconds(summaries: Sequence[Summary]) -> Number | None:
+    results = (result for summary in summaries for result in summary.evaluations)
+    seconds = [e.seconds_per_image for e in results if e.seconds_per_image is not None]
     return Number(1e3 * fmean(seconds)) if seconds else None
 
 
@@ -200,15 +203,14 @@ def _defences(summaries: list[Summary], where: str) -> Table:
                 else None
                 for name in defences
             ]
-            rows.append([*_naming(own[0]), "yes" if adapted else "no", *cells])
+            rows.append([*_naming(own[0]), "yes" if adapted else "no", *cells, _milliseconds(own)])
     note = (
         f"Means over the black-box victims, or * where there are none. Where adapted is no,"
         f" {NOT_ADAPTED}, so the defence may look stronger than it is."
     )
     note += _weak_note(rows)
-    return Table(
-        f"{title} (%) under defences {where}", [*_NAMING, "adapted", *defences], rows, 5, note
-    )
+    header = [*_NAMING, "adapted", *defences, "ms/image"]
+    return Table(f"{title} (%) under defences {where}", header, rows, 5, note)
 
 
 def _clean_accuracy(summaries: list[Summary]) -> Table | None:

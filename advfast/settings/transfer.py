@@ -142,7 +142,7 @@ class AttackSettings(CallSettings):
     ] = None
     iterations: Annotated[
         Iterations | None,
-        about("[default: 300 for mim and dim, 100 for pgd and apgd, 5000 for square]"),
+        about("[default: 300; 900 for s4st, 100 for pgd and apgd, 5000 for square]"),
     ] = None
 
 

@@ -1,7 +1,7 @@
 """The transforms of the built-in defences. Each maps images in [0, 1] to the same."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -71,24 +71,27 @@ def _distilled(factor: float, images: Tensor) -> Tensor:
     return (whole[:, :, :height, :width] / 255).clamp_(0, 1)
 
 
+def placements(
+    sides: Sequence[int], draws: torch.Generator, scales: tuple[float, float], padded: float
+) -> Iterator[tuple[int, int, int]]:
+    """Each side at one random scale, and its margins on a page that is `padded` times the size."""
+    scale, *places = torch.rand(3, generator=draws).tolist()
+    scale = scales[0] + scale * (scales[1] - scales[0])
+    for side, place in zip(sides, places, strict=True):
+        room = round(padded * side) - round(scale * side)
+        before = int(place * (room + 1))
+        yield round(scale * side), before, room - before
+
+
 def resize_and_pad(
     images: Tensor,
     draws: torch.Generator,
     scales: tuple[float, float] = _RESIZE,
     padded: float = _PADDED,
-    mode: str = "nearest",
-    fill: float = 0.5,
 ) -> Tensor:
-    """Enlarge by a random scale, and place at random on a page that is `padded` times the size."""
-    scale, *places = torch.rand(3, generator=draws).tolist()
-    scale = scales[0] + scale * (scales[1] - scales[0])
-    size = [round(scale * side) for side in images.shape[2:]]
-    margins: list[int] = []
-    for side, new, place in zip(images.shape[2:], size, places, strict=True):
-        room = round(padded * side) - new
-        before = int(place * (room + 1))
-        margins = [before, room - before, *margins]
-    return F.pad(F.interpolate(images, size, mode=mode), margins, value=fill)
+    """Enlarge by nearest neighbours, and place at random on a grey page."""
+    (height, *rows), (width, *columns) = placements(images.shape[2:], draws, scales, padded)
+    return F.pad(F.interpolate(images, (height, width)), [*columns, *rows], value=0.5)
 
 
 def padded_by(images: Tensor, draws: torch.Generator, percent: int) -> Tensor:

@@ -139,6 +139,7 @@ class Program {
       layer.activation = kActivations.at(settings["activation"].cast<std::string>());
     set("average", layer.average), set("winograd", layer.winograd);
     set("eps", layer.eps), set("momentum", layer.momentum);
+    set("when", step.when), set("given", step.given);
     steps_.push_back(step);
   }
 
@@ -151,6 +152,7 @@ class Program {
       for (int64_t first = images * team / teams; first < end; first += piece) {
         const Launch launch{std::min(piece, end - first), bf16_, threads / teams};
         for (const Step& step : steps_) {
+          if ((bases.at(step.when) != 0) != step.given) continue;
           Layer layer = step.layer;
           for (const Link& link : step.links) {
             Map& map = layer.*link.map;
@@ -175,6 +177,8 @@ class Program {
   struct Step {
     Layer layer;
     std::vector<Link> links;
+    int64_t when = 0;    // a base: the step runs only if that is null,
+    bool given = false;  // or with this, only if it is not
   };
 
   Level level_;

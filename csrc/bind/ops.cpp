@@ -90,6 +90,16 @@ void bind_ops(py::module_& module) {
       no_gil);
 
   module.def(
+      "resample",
+      [](Size size, Strided images, Address rows, Address columns, Pair to, Address out,
+         int threads) {
+        ADVFAST_DISPATCH(resample)(shape(size), batch(images),
+                                   {at<float>(rows), at<float>(columns), to[0], to[1]},
+                                   at<float>(out), threads);
+      },
+      no_gil);
+
+  module.def(
       "sic_views",
       [](Size size, Strided images, Address params, Values scale, Values shift, Strided out,
          Address grey_means, int threads) {

@@ -46,6 +46,16 @@ struct Ascent {
 template <Level>
 void projected_step(Ascent, int64_t rows, int64_t values, float eps, bool l2, int threads);
 
+// Dense matrices, with a row for each of the result's rows, and for each of its columns.
+struct Resampling {
+  const float *rows, *columns;
+  int64_t height, width;
+};
+
+// Each line of `images` is dense floats, channels-last, and so is all of `out`.
+template <Level>
+void resample(Shape, Batch images, Resampling, float* out, int threads);
+
 // One row of `params`.
 struct ViewParams {
   float flip, brightness, contrast, saturation, hue, grey, turns, top, left, height, width;

@@ -86,6 +86,12 @@ def test_mims_agree(fp32):
         torch.testing.assert_close(result(case, name), ours)
 
 
+@pytest.mark.parametrize("method", ["logit", "cfm", "s4st"])
+def test_stronger_attacks_agree(fp32, method):
+    case = bench.iterative(CPU, method=method, model=colour_classifier(), batch=2, iterations=2)
+    assert ((result(case, "eager") - result(case, "advfast")).abs() > 1e-5).float().mean() < 0.01
+
+
 def test_generators_agree(quick_compiler):
     case = bench.generate(CPU, batch=1, size=16)
     ours = result(case, "advfast").int()

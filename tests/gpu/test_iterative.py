@@ -1,4 +1,4 @@
-"""MIM and DIM with their surrogate replayed: as a CUDA graph on a GPU, and else from a tape."""
+"""Iterative attacks with their surrogate replayed: as a CUDA graph, or else from a tape."""
 
 import random
 
@@ -30,7 +30,7 @@ def attacks(monkeypatch, method, model, target):
         )
 
 
-@pytest.mark.parametrize(("method", "target"), [("mim", 1), ("mim", None), ("dim", None)])
+@pytest.mark.parametrize(("method", "target"), [("mim", 1), ("mim", None), ("s4st", None)])
 def test_each_batch_is_attacked_as_by_plain_steps(method, target, monkeypatch):
     plain, replaying = attacks(monkeypatch, method, network(), target)
     for count in (3, 3, 2, 1, 3):
@@ -38,7 +38,14 @@ def test_each_batch_is_attacked_as_by_plain_steps(method, target, monkeypatch):
         expected, actual = (x.perturb(clean, 16 / 255, labels) for x in (plain, replaying))
         # Resizing adds its gradient in no fixed order on a GPU, which may flip a sign.
         assert (actual != expected).float().mean() < 0.01 < (actual != clean).float().mean()
-        assert replaying._through_model.replayed
+        assert all(through.replayed for _, through in replaying._passes)
+
+
+def test_cfm_draws_anew_at_each_step(monkeypatch):
+    plain, replaying = attacks(monkeypatch, "cfm", network(), 1)
+    clean = torch.rand(3, 3, 16, 16, device=DEVICE)
+    expected, actual = (x.perturb(clean, 16 / 255, None) for x in (plain, replaying))
+    assert (actual != expected).float().mean() < 0.01 < (actual != clean).float().mean()
 
 
 def test_a_surrogate_that_draws_on_the_host_is_not_replayed(monkeypatch):

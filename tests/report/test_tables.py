@@ -45,12 +45,14 @@ def test_transfer_tables():
     heat, defences, paired, quality, clean = transfer_tables(summarise(results))
     assert heat.strings()[1][4:] == ["100.0*", "75.0", "25.0", "50.0", "10.0"]
     assert [row[4:] for row in defences.strings()] == [
-        ["adapted", "none", "jpeg"], ["no", "50.0", "12.5"], ["yes", "12.5", "25.0"],
+        ["adapted", "none", "jpeg", "ms/image"], ["no", "50.0", "12.5", "10.0"],
+        ["yes", "12.5", "25.0", "10.0"],
     ]  # fmt: skip
     assert paired.strings()[1][3] == "37.5"
     assert quality.strings()[2][4:] == ["0.5000", "1.0000", "2.00"]
     assert clean.strings()[1] == ["v0", "50.0", "50.0"]
     assert "did not adapt" in evaluation_text(results[1:2])
+    assert "time to make an image: 10.0 ms" in evaluation_text(results[:1])
 
 
 def test_untargeted_tables_show_accuracy():

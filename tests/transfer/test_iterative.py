@@ -2,10 +2,13 @@ import pytest
 import torch
 from torch import nn
 
+from advfast.bench import plain_attacks
 from advfast.errors import InputError
+from advfast.models.classifier import FrozenClassifier
 from advfast.transfer import Classifier, Iterative, evaluate, generate
+from advfast.transfer.attacks.mixup import Mixup
 from advfast.transfer.defences import Defence, load_defence
-from tests.toys import SIZE, colour_classifier, read_pixels
+from tests.toys import SIZE, colour_classifier, read_pixels, with_statistics
 
 
 def small_net():
@@ -31,6 +34,86 @@ def test_mim_agrees_with_torchattacks(target):
     expected = theirs(clean, labels if target is None else torch.full((4,), target))
     ours = make("mim", model, target)(clean, 16 / 255, labels)
     assert ((ours - expected).abs() < 1e-5).float().mean() > 0.999
+
+
+def deep_net(channels=3):
+    """Smooth, so that round-off flips no ReLU."""
+    layers = [nn.Conv2d(channels, 8, 3, 2, 1), nn.GELU(), nn.Conv2d(8, 8, 3, 2, 1), nn.GELU()]
+    for _ in range(6):
+        layers += [nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.GELU()]
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 5))
+    return with_statistics(model).eval()
+
+
+@pytest.mark.parametrize(
+    ("method", "shape", "members", "targeted"),
+    [("dim", (3, 32, 32), 1, True)]
+    + [
+        (method, *case)
+        for method in ("logit", "cfm", "s4st")
+        for case in [((3, 32, 32), 2, True), ((1, 20, 28), 1, False)]
+    ],
+)
+def test_attacks_agree_with_plain_pytorch(method, shape, members, targeted):
+    models, classes = [deep_net(shape[0]) for _ in range(members)], torch.tensor([0, 3, 4])
+    clean = 0.1 + 0.8 * torch.rand(3, *shape)  # no two channels tie, where the hue has a corner
+    surrogate = [Classifier(m, size=shape[1:], mean=0, std=1, channels=shape[0]) for m in models]
+    attack = Iterative(method, target=None, surrogate=surrogate, iterations=15, precision="fp32")
+    ours = attack(clean, 16 / 255, **{"targets" if targeted else "labels": classes})
+    plain = [plain_attacks.Member(model, model) for model in models]
+    expected = plain_attacks.attack(method, plain, clean, 16 / 255, 15, classes, targeted)
+    assert ((ours - expected).abs() < 1.5 / 255).float().mean() > 0.99
+
+
+@pytest.mark.parametrize("method", ["logit", "cfm", "s4st"])
+@pytest.mark.parametrize("shape", [(1, 5, 6, 9), (9, 2, 1, 2)])
+def test_any_batch_and_shape_is_attacked(method, shape):
+    model, clean = deep_net(shape[1]), torch.randint(256, shape) / 255
+    surrogate = Classifier(model, size=shape[2:], mean=0, std=1, channels=shape[1])
+    attack = Iterative(method, target=1, surrogate=surrogate, iterations=30, precision="fp32")
+    gain = (model(attack(clean)) - model(clean)).detach()
+    assert (gain[:, 1] - gain.mean(1)).mean() > 0
+
+
+def test_the_logit_loss_ignores_what_raises_all_logits():
+    class Drifting(nn.Sequential):
+        def forward(self, x):
+            logits = super().forward(x) + 9 * x.mean((1, 2, 3))[:, None]
+            return logits.masked_fill(torch.arange(5) == 4, -torch.inf)
+
+    model, clean = small_net(), torch.randint(256, (2, 3, SIZE, SIZE)) / 255
+    drifting = make("logit", Drifting(*model), 2)(clean)
+    model[-1].weight.data, model[-1].bias.data = model[-1].weight[:4], model[-1].bias[:4]
+    assert (drifting == make("logit", model, 2)(clean)).float().mean() > 0.99
+
+
+def test_cfm_never_mixes_nothing():
+    class Moody(nn.Sequential):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x) + (super().forward(x) if self.calls % 2 else 0)
+
+    clean = torch.rand(2, 3, SIZE, SIZE)
+    with pytest.raises(InputError, match="no hidden"):
+        make("cfm", nn.Sequential(nn.Flatten(), nn.Linear(3 * SIZE**2, 5)), 0)(clean)
+    with pytest.raises(InputError, match="other layers"):
+        make("cfm", Moody(*small_net()), 0)(clean)
+    # No map is small enough, so it takes the smallest. And a lone image gets rivals.
+    model = FrozenClassifier(Classifier(small_net(), size=SIZE), torch.device("cpu"))
+    mixup, lone = Mixup(model, clean[:1], torch.Generator()), clean[:1].requires_grad_()
+    grads = [torch.autograd.grad(mixup(lone)[0, 0], lone)[0].flatten() for _ in range(60)]
+    assert torch.corrcoef(torch.stack(grads)).min() < 0.99
+    assert max((mixup(lone) - model(lone)).abs().max() for _ in range(30)) > 0.01
+
+
+@pytest.mark.parametrize("method", ["logit", "cfm", "s4st"])
+def test_stronger_attacks_adapt_and_are_timed(attack, photos, method):
+    options = {"data": photos, "victims": colour_classifier(), "defences": "rp", "adapt": True}
+    results = evaluate(attack, method, surrogate=colour_classifier(), iterations=8, **options)
+    assert [(r.adapted, r.victims[0].asr.value) for r in results[2:]] == [(False, 1), (True, 1)]
+    assert all(result.seconds_per_image > 0 for result in results)
 
 
 def test_dim_differs_from_mim_and_not_by_batch():

@@ -28,10 +28,11 @@ from advfast.transfer.targets import only_target
 def evaluate(*runs: AttackLike, **options: Any) -> list[Evaluation]:
     """A result for each run, target and `eps`, with no defence and then each of `defences`.
 
-    By default all of a run's targets are scored. A run may also be "mim", "dim", "pgd", "apgd",
-    "square", "noise", "clean", a function of (images, labels, eps) or an object of torchattacks,
-    whose `target` and `surrogate` are by default the first trained run's. A dict gives names to
-    your own. ASR leaves out images whose label is the target. Only `out` stores the results.
+    By default all of a run's targets are scored. A run may also be "mim", "dim", "logit", "cfm",
+    "s4st", "pgd", "apgd", "square", "noise", "clean", a function of (images, labels, eps) or an
+    object of torchattacks, whose `target` and `surrogate` are by default the first trained run's. A
+    dict gives names to your own. ASR leaves out images whose label is the target. Only `out` stores
+    the results.
     """
     settings = EvaluateSettings.of(options)
     where, others = pick_device(settings.device), named(settings.saved)

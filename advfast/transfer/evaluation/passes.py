@@ -38,7 +38,7 @@ class Pass:
     rows: list[int]  # the images that could be read
     predictions: Tensor
     quality: dict[str, float] | None = None
-    seconds: float = 0.0
+    seconds: float = 0.0  # to make one image
     first: list[str] = field(default_factory=list)  # the first image, clean and as scored
 
 
@@ -69,7 +69,9 @@ class Predictor:
         )
         means = torch.tensor(measures).double().mean(0).tolist() if measures else None
         quality = dict(zip(MEASURES, means, strict=True)) if means else None
-        seconds = sum(part["seconds"] for part in parts)
+        # A rank's first batch also pays for tracing the network.
+        timed = [x for part in parts for x in part["seconds"][1:] or part["seconds"]]
+        seconds = sum(spent for spent, _ in timed) / sum(count for _, count in timed)
         by_image = torch.tensor(predictions).view(len(rows), len(defences), -1)
         return Pass(rows, by_image.movedim(0, 2), quality, seconds, parts[0]["first"])
 
@@ -79,7 +81,7 @@ class Predictor:
     ) -> dict[str, Any]:
         """This rank's images, as plain lists."""
         own: dict[str, Any] = {"rows": [], "predictions": [], "measures": [], "first": []}
-        own["seconds"] = 0.0
+        own["seconds"] = []
         count = self.batch_size or default_batch_size(self.device, shape)
         batches = in_order(len(self.source), count)
         batches = batches[ranks.part(len(batches))]
@@ -95,7 +97,7 @@ class Predictor:
             measures = self.quality(images, clean).tolist() if self.quality and make else []
             first = [] if own["rows"] else [png_base64(clean[0]), png_base64(images[0])]
             found = {"rows": rows, "predictions": predictions, "measures": measures}
-            return found | {"seconds": seconds, "first": first}
+            return found | {"seconds": [[seconds, len(rows)]], "first": first}
 
         pieces = Pieces()
         with (

@@ -128,7 +128,7 @@ class Scorer:
                         images=digest([self.content, base.rows]), precision=self.precision,
                         defence=defence.name, adapted=variant is not attack and not plain,
                         quality=found.quality,
-                        seconds_per_image=None if saved else found.seconds / len(base.rows),
+                        seconds_per_image=None if saved else found.seconds,
                         example=self._example(found, own, clean, predictions) if plain else None,
                         surrogate_preprocessing=preprocessing_of(attack.surrogate, attack.size),
                         training_images=seen,
