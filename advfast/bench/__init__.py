@@ -1,6 +1,6 @@
 """Time and peak memory on this machine, beside plain PyTorch. Nothing is downloaded."""
 
-from advfast.bench.attacks import generate, iterative, mim
+from advfast.bench.attacks import generate, iterative
 from advfast.bench.case import Case
 from advfast.bench.hamming import mean_average_precision, search
 from advfast.bench.models import freeze
@@ -23,7 +23,6 @@ __all__ = [
     "iterative",
     "mean_average_precision",
     "measure",
-    "mim",
     "projected_step",
     "regenet_queries",
     "regenet_step",

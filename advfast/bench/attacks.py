@@ -46,13 +46,11 @@ def iterative(
     model: ClassifierLike = "resnet50",
     batch: int = 8,
     size: int | None = None,
-    iterations: int | None = None,
+    iterations: int = 5,
 ) -> Case:
-    """Methods with random views take more steps by default, since their steps differ in cost."""
     check_counts(batch=batch, size=size, iterations=iterations)
     if method not in plain_attacks.NAMES:
         raise InputError(f"method must be one of {', '.join(plain_attacks.NAMES)}, not {method!r}")
-    iterations = iterations or (5 if method == "mim" else 20)
     where = pick_device(device)
 
     def ours(precision: str) -> Work:
@@ -94,9 +92,6 @@ def iterative(
         contenders["torchattacks"] = by_torchattacks
     title = f"{plain_attacks.NAMES[method]} on {name_of(model, size)}"
     return Case(f"{title}, {iterations} steps, batch {batch}", where, contenders)
-
-
-mim = partial(iterative, method="mim")
 
 
 def generate(device: Device = None, *, batch: int = 4, size: int = 224) -> Case:

@@ -25,6 +25,7 @@ def bench(
     recipe: Annotated[str | None, option("paper (the default) or fast.")] = None,
     batch_size: Annotated[int | None, option("Images or rows of logits in a call.")] = None,
     size: Annotated[int | None, option("Side of the images.")] = None,
+    iterations: Annotated[int | None, option("Steps of an iterative attack.")] = None,
     classes: Annotated[int | None, option("Of cosine_loss.")] = None,
     queries: Annotated[int | None, option("Of map and search.")] = None,
     database: Annotated[int | None, option("Their stored codes.")] = None,
@@ -43,7 +44,7 @@ def bench(
 
     settings = given(
         surrogate=surrogate, recipe=recipe, batch=batch_size, size=size, classes=classes,
-        queries=queries, database=database, bits=bits, k=k,
+        queries=queries, database=database, bits=bits, k=k, iterations=iterations,
     )  # fmt: skip
     makers = cases([name.lower() for name in names or ["ops"]], device, **settings)
     chosen = [make() for make in makers]

@@ -4,7 +4,7 @@ Layers are counted as they run, so it does not matter which of them the C++ laye
 norm may have been folded into one: scaling a channel commutes with mixing it.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -47,13 +47,23 @@ class Mixer(TorchFunctionMode):
 
     Only layers that the input's gradient passes count. A blend that does not fit its layer is left
     out, so the caller must compare `sites` with those of the recording.
+
+    A tensor of (tokens, images, channels) may look like one of (windows, tokens, channels). It is
+    taken for the former if its length is among `sequences`. A pass on one image tells them apart:
+    they are its `suspects`.
     """
 
-    def __init__(self, images: int, blends: Mapping[int, Blend] | None = None) -> None:
+    def __init__(
+        self,
+        images: int,
+        blends: Mapping[int, Blend] | None = None,
+        sequences: Container[int] = (),
+    ) -> None:
         super().__init__()
-        self._images, self._blends = images, blends
+        self._images, self._blends, self._sequences = images, blends, sequences
         self.sites: list[Site] = []
         self.recorded: dict[int, Tensor] = {}
+        self.suspects: set[int] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -66,7 +76,18 @@ class Mixer(TorchFunctionMode):
         shapes = (self._images, *site.shape), (self._images, site.channels)
         return blend if blend and (blend.other.shape, blend.shares.shape) == shapes else None
 
+    def tokens_first(self, x: Tensor) -> bool:
+        if x.dim() != 3 or x.shape[1] != self._images:
+            return False
+        self.suspects.add(len(x))
+        return len(x) in self._sequences
+
     def in_torch(self, z: Tensor, linear: bool) -> Tensor:
+        if linear and self.tokens_first(z):
+            return self._by_image(z.transpose(0, 1), linear).transpose(0, 1)
+        return self._by_image(z, linear)
+
+    def _by_image(self, z: Tensor, linear: bool) -> Tensor:
         dim = -1 if linear else 1
         if not (z.dim() > 1 if linear else z.dim() == 4) or len(z) % self._images or not z.numel():
             return z

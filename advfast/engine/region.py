@@ -234,6 +234,8 @@ class Region:
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...] | None:
         """None if torch must do it."""
+        if (mixer := mixing.active.get()) and any(map(mixer.tokens_first, inputs)):
+            return None  # each token would pass for an image
         if not inputs or (passes := self._passes(inputs)) is None:
             return None
         given = [*inputs, *passes.plan.parameters]

@@ -8,6 +8,7 @@ from torch import Tensor
 from advfast.native import extension
 from advfast.ops.checks import check_images, check_tensor
 from advfast.ops.dispatch import backend_for, strided, untraced
+from advfast.ops.precision import autocast
 from advfast.ops.uploads import upload
 
 
@@ -23,7 +24,9 @@ def resample(images: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     plain = images.dtype is torch.float32 and images.numel() and untraced([images])
     if plain and backend_for(images) == "cpp":
         return _Resample.apply(images, rows, columns)
-    return reference(images, *(upload(x, images.device).to(images.dtype) for x in (rows, columns)))
+    rows, columns = (upload(x, images.device).to(images.dtype) for x in (rows, columns))
+    with autocast(images.device, torch.float32):  # which would round pixels by a grey level
+        return reference(images, rows, columns)
 
 
 def reference(images: Tensor, rows: Tensor, columns: Tensor) -> Tensor:

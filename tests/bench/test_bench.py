@@ -80,7 +80,7 @@ def test_a_network_with_bf16_weights_gives_bf16s_outputs():
 
 
 def test_mims_agree(fp32):
-    case = bench.mim(CPU, model=colour_classifier(), batch=2, iterations=2)
+    case = bench.iterative(CPU, model=colour_classifier(), batch=2, iterations=2)
     ours = result(case, "advfast")
     for name in {"eager", "autocast", "torchattacks"} & case.contenders.keys():
         torch.testing.assert_close(result(case, name), ours)

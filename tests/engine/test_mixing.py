@@ -62,14 +62,14 @@ class Branching(Residual):
         return logits if logits.shape[0] > 2 else 2 * logits
 
 
-def compare(module, dtype):
-    module, clean = with_statistics(module).eval(), torch.rand(3, 3, 32, 32)
+def compare(module, dtype, count=3):
+    module, clean = with_statistics(module).eval(), torch.rand(count, 3, 32, 32)
     stated = Classifier(module, size=32, mean=0, std=1)
     model, plain = FrozenClassifier(stated, torch.device("cpu"), dtype), copy.deepcopy(module)
     mixup, changed = Mixup(model, clean, torch.Generator().manual_seed(1)), 0
     with feature_mixup(Member(plain, plain), clean, torch.Generator().manual_seed(1)):
         for _ in range(40):
-            x, outer = torch.rand_like(clean).requires_grad_(), torch.randn(3, 5)
+            x, outer = torch.rand_like(clean).requires_grad_(), torch.randn(count, 5)
             found, expected = mixup(x).float(), plain(x)
             grads = [torch.autograd.grad(y, x, outer)[0] for y in (found, expected)]
             most = (1e-5, 1e-4) if dtype is torch.float32 else (0.02, 0.2)
@@ -87,6 +87,39 @@ def test_the_layers_mix_as_hooks_do(kind, dtype):
     assert whole.accelerated
     assert "Conv2d" not in whole.detail
     assert "Linear" not in whole.detail
+
+
+def test_windows_as_long_as_the_batch_are_not_taken_for_images():
+    compare(Windows(), torch.float32, count=16)
+
+
+class Tokens(nn.Module):
+    """Its 16 tokens come before the images, as `nn.Transformer` has them by default, or after."""
+
+    def __init__(self, batch_first):
+        super().__init__()
+        self.stem, self.head = nn.Conv2d(3, 16, 8, 8), nn.Linear(16, 5)
+        self.layer = nn.TransformerEncoderLayer(16, 2, 32, 0, "gelu", batch_first=batch_first)
+        self.axis = int(batch_first)
+
+    def forward(self, x):
+        return self.head(self.layer(self.stem(x).flatten(2).movedim(2, self.axis)).mean(self.axis))
+
+
+@pytest.mark.parametrize("backend", ["cpp", "reference"])
+@pytest.mark.parametrize("count", [1, 3, 4, 16])
+def test_the_order_of_tokens_and_images_changes_nothing(count, backend):
+    modules, clean = [Tokens(True), Tokens(False)], torch.rand(count, 3, 32, 32)
+    modules[1].load_state_dict(modules[0].state_dict())
+    x, outer, found = torch.rand_like(clean).requires_grad_(), torch.randn(count, 5), []
+    with use_backend(backend):
+        for module in modules:
+            model = FrozenClassifier(Classifier(module, size=32), torch.device("cpu"))
+            mixup = Mixup(model, clean, torch.Generator().manual_seed(1))
+            outputs = [mixup(x) for _ in range(20)]
+            found.append([(y, torch.autograd.grad(y, x, outer)[0]) for y in outputs])
+    torch.testing.assert_close(*found)
+    assert max((y - model(x)).abs().max() for y, _ in found[1]) > 0.01
 
 
 @pytest.mark.parametrize("kind", [OwnCode, Branching])

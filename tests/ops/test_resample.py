@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from advfast.errors import InputError
+from advfast.ops import use_backend
 from advfast.ops.resample import resample
 
 
@@ -26,6 +27,13 @@ def test_it_is_two_matrix_products(device):
         (grad,) = torch.autograd.grad(found, images, outer.to(device))
         expected = torch.einsum("iy,ncij,jx->ncyx", rows, outer, columns)
         torch.testing.assert_close(grad.cpu(), expected)
+
+
+@pytest.mark.parametrize("backend", ["cpp", "reference"])
+def test_autocast_rounds_nothing(backend):
+    images = torch.rand(2, 3, 4, 5)
+    with use_backend(backend), torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(resample(images, torch.eye(4), torch.eye(5)), images)
 
 
 def test_a_matrix_must_fit():

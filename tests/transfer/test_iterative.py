@@ -5,6 +5,7 @@ from torch import nn
 from advfast.bench import plain_attacks
 from advfast.errors import InputError
 from advfast.models.classifier import FrozenClassifier
+from advfast.ops import use_backend
 from advfast.transfer import Classifier, Iterative, evaluate, generate
 from advfast.transfer.attacks.mixup import Mixup
 from advfast.transfer.defences import Defence, load_defence
@@ -54,12 +55,14 @@ def deep_net(channels=3):
         for case in [((3, 32, 32), 2, True), ((1, 20, 28), 1, False)]
     ],
 )
-def test_attacks_agree_with_plain_pytorch(method, shape, members, targeted):
+@pytest.mark.parametrize("backend", ["cpp", "reference"])
+def test_attacks_agree_with_plain_pytorch(method, shape, members, targeted, backend):
     models, classes = [deep_net(shape[0]) for _ in range(members)], torch.tensor([0, 3, 4])
     clean = 0.1 + 0.8 * torch.rand(3, *shape)  # no two channels tie, where the hue has a corner
     surrogate = [Classifier(m, size=shape[1:], mean=0, std=1, channels=shape[0]) for m in models]
     attack = Iterative(method, target=None, surrogate=surrogate, iterations=15, precision="fp32")
-    ours = attack(clean, 16 / 255, **{"targets" if targeted else "labels": classes})
+    with use_backend(backend):
+        ours = attack(clean, 16 / 255, **{"targets" if targeted else "labels": classes})
     plain = [plain_attacks.Member(model, model) for model in models]
     expected = plain_attacks.attack(method, plain, clean, 16 / 255, 15, classes, targeted)
     assert ((ours - expected).abs() < 1.5 / 255).float().mean() > 0.99
@@ -73,6 +76,17 @@ def test_any_batch_and_shape_is_attacked(method, shape):
     attack = Iterative(method, target=1, surrogate=surrogate, iterations=30, precision="fp32")
     gain = (model(attack(clean)) - model(clean)).detach()
     assert (gain[:, 1] - gain.mean(1)).mean() > 0
+
+
+@pytest.mark.parametrize("method", ["dim", "logit", "cfm", "s4st"])
+def test_a_small_member_does_not_blur_what_a_large_one_sees(method):
+    members = [Classifier(deep_net(), size=size) for size in (4, 32)]
+    attack, seen = Iterative(method, target=1, surrogate=members, iterations=6), []
+    member = attack.model.members[1]
+    member.normalise = lambda x: seen.append(x.detach()) or x
+    attack(torch.rand(2, 3, 32, 32))
+    assert len(seen) >= 6
+    assert min(x.diff(n=2).abs().mean() / x.std() for x in seen) > 0.3
 
 
 def test_the_logit_loss_ignores_what_raises_all_logits():

@@ -51,7 +51,7 @@ METHODS = tuple(_METHODS)
 STEP = 2 / 255
 DRAWS = 4  # of a random defence, in each step
 
-Passes = list[tuple[Sequence[int], Callable[..., Tensor]]]
+Passes = list[tuple[views.Sides, Callable[..., Tensor]]]
 """For each model that gets a view of its own: its size, and what gives the gradient of its loss."""
 
 
@@ -100,7 +100,9 @@ class Iterative(Adversary):
             through = partial(_input_gradient, model, _logit_against if logit else log_odds_against)
             # Defences and views draw on the host, so a graph holds only the surrogate's passes.
             graphs = graphs_for(self.device)
-            self._passes.append((model.shape[1:], Replayed(through, graphs) if graphs else through))
+            alike = all(member.shape == model.shape for member in members_of(model))
+            sides = model.shape[1:] if alike else None
+            self._passes.append((sides, Replayed(through, graphs) if graphs else through))
 
     def adapted(self, defence: Defence) -> Self:
         """The same attack, with its gradients taken through `defence`."""

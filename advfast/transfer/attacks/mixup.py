@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from advfast.engine.mixing import Blend, Mixer, Site, mixing
+from advfast.engine.mixing import Blend, Mixer, mixing
 from advfast.errors import InputError
 from advfast.models.classifier import FrozenClassifier
 from advfast.ops.uploads import upload
@@ -15,14 +15,17 @@ _NARROWER = 4  # times than the input, for a convolution's map to be mixed
 class Mixup:
     """`model` for one batch. At each call, a few layers take in features of the `clean` images."""
 
-    @torch.enable_grad()
     def __init__(self, model: FrozenClassifier, clean: Tensor, draws: torch.Generator) -> None:
         self.name, self._model, self._draws = model.name, model, draws
-        self._sites: list[Site] | None = None
-        records = []
-        for images in [clean] if len(clean) > 1 else [clean, *stand_ins(clean)]:
-            self._run(images.detach().requires_grad_(), mixer := Mixer(len(images)))
-            records.append(mixer.recorded)
+        self._sequences: set[int] = set()
+        mixer = self._record(clean)
+        if mixer.suspects and len(clean) > 1:
+            self._sequences = self._record(clean[:1]).suspects
+            mixer = self._record(clean) if self._sequences else mixer
+        self._sites = mixer.sites
+        records = [mixer, *(map(self._record, stand_ins(clean)) if len(clean) == 1 else ())]
+        for record in records:
+            self._check(record)
         # Mixing the last layer alone would only scale the gradient.
         if not (hidden := mixer.sites[:-1]):
             raise InputError(
@@ -33,7 +36,7 @@ class Mixup:
         self._layers: dict[int, tuple[Tensor, int]] = {}
         for number, site in enumerate(mixer.sites):
             if site.width <= widest:
-                first, *others = (record[number] for record in records)
+                first, *others = (record.recorded[number] for record in records)
                 features = torch.cat([first, *others]) if others else first
                 self._layers[number] = features, site.channels
 
@@ -45,18 +48,23 @@ class Mixup:
                 shares = _MOST_SHARE * torch.rand(count, channels, generator=draws)
                 other = features.index_select(0, partners[:count])
                 blends[number] = Blend(other, upload(shares, images.device))
-        return self._run(images, Mixer(count, blends))
-
-    def _run(self, images: Tensor, mixer: Mixer) -> Tensor:
-        with mixing(mixer):
+        with mixing(mixer := Mixer(count, blends, self._sequences)):
             logits = self._model.at_once(images)
-        if self._sites not in (None, mixer.sites):
+        self._check(mixer)
+        return logits
+
+    @torch.enable_grad()
+    def _record(self, images: Tensor) -> Mixer:
+        with mixing(mixer := Mixer(len(images), sequences=self._sequences)):
+            self._model.at_once(images.detach().requires_grad_())
+        return mixer
+
+    def _check(self, mixer: Mixer) -> None:
+        if mixer.sites != self._sites:
             raise InputError(
                 f"{self.name} runs other layers from call to call, so cfm cannot tell which"
                 " features to mix: give another surrogate, or use logit"
             )
-        self._sites = mixer.sites
-        return logits
 
 
 def stand_ins(image: Tensor) -> list[Tensor]:

@@ -19,7 +19,8 @@ from advfast.ops.sample_views import COLUMNS
 from advfast.ops.uploads import upload
 from advfast.transfer.transforms import placements
 
-View = Callable[[Tensor, torch.Generator, Sequence[int]], Tensor]
+Sides = Sequence[int] | None  # None for models of several sizes, which each resize for themselves
+View = Callable[[Tensor, torch.Generator, Sides], Tensor]
 
 _DI_CHANCE, _DI_PAGE, _RDI_PAGE = 0.5, 1.1, 340 / 299
 _SCALING_CHANCE, _MOST_SCALE = 0.9, 1.9
@@ -38,30 +39,28 @@ def _identity(side: int) -> Tensor:
     return torch.eye(side, dtype=torch.float32, device="cpu")
 
 
-def _on_page(
-    images: Tensor, draws: torch.Generator, size: Sequence[int], page: float, mode: str
-) -> Tensor:
+def _on_page(images: Tensor, draws: torch.Generator, size: Sides, page: float, mode: str) -> Tensor:
     sides, matrices = images.shape[2:], []
     placed = placements(sides, draws, (1, page), page)
-    for side, (new, before, after), final in zip(sides, placed, size, strict=True):
+    for axis, (side, (new, before, after)) in enumerate(zip(sides, placed, strict=True)):
         padded = F.pad(_resized(_identity(side), new, mode), (0, 0, before, after))
-        matrices.append(_resized(padded, final, mode))
+        matrices.append(_resized(padded, size[axis], mode) if size else padded)
     return resample(images, *matrices)
 
 
-def diverse(images: Tensor, draws: torch.Generator, size: Sequence[int]) -> Tensor:
+def diverse(images: Tensor, draws: torch.Generator, size: Sides) -> Tensor:
     """DI (Xie et al. 2019): half of the time, enlarged and put on a larger black page."""
     if torch.rand((), generator=draws) >= _DI_CHANCE:
         return images
     return _on_page(images, draws, size, _DI_PAGE, "bilinear")
 
 
-def resized_diverse(images: Tensor, draws: torch.Generator, size: Sequence[int]) -> Tensor:
+def resized_diverse(images: Tensor, draws: torch.Generator, size: Sides) -> Tensor:
     """RDI (Zou et al. 2020), as CFM has it: every time, and by nearest neighbours."""
     return _on_page(images, draws, size, _RDI_PAGE, "nearest")
 
 
-def scaled_blocks(images: Tensor, draws: torch.Generator, size: Sequence[int]) -> Tensor:
+def scaled_blocks(images: Tensor, draws: torch.Generator, size: Sides) -> Tensor:
     """S4ST (Liu et al. 2024): a flip or a change of colour, then a scale for each block."""
     change, amount, grid = torch.rand(3, generator=draws).tolist()
     images = _changed(images, _CHANGES[int(change * len(_CHANGES))], amount)
