@@ -89,7 +89,10 @@ def test_mims_agree(fp32):
 @pytest.mark.parametrize("method", ["logit", "cfm", "s4st"])
 def test_stronger_attacks_agree(fp32, method):
     case = bench.iterative(CPU, method=method, model=colour_classifier(), batch=2, iterations=2)
-    assert ((result(case, "eager") - result(case, "advfast")).abs() > 1e-5).float().mean() < 0.01
+    # S4ST's colour changes have corners where a pixel is clipped or two channels tie, as 8-bit
+    # images' do. tests/transfer/test_iterative.py compares the two away from those.
+    most = 0.03 if method == "s4st" else 0.001
+    assert ((result(case, "eager") - result(case, "advfast")).abs() > 1e-5).float().mean() < most
 
 
 def test_generators_agree(quick_compiler):

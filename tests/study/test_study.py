@@ -47,6 +47,20 @@ def study(tmp_path):
     return run
 
 
+def test_the_stronger_iterative_attacks_are_timed_rows(study):
+    names = ["logit", "cfm", "s4st"]
+    methods = ", ".join(f'{{ method = "{name}", iterations = 2 }}' for name in names)
+    paths = study(f"""
+    methods = [{methods}]
+    surrogates = "test_resnet=a.safetensors"
+    targets = 1
+    data = "held-out"
+    victims = "test_resnet=b.safetensors"
+    """)
+    results = [result for path in paths for result in read_evaluations(path)]
+    assert [(r.method, r.seconds_per_image > 0) for r in results] == [(x, True) for x in names]
+
+
 def stamps(folder):
     return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}
 
