@@ -92,8 +92,8 @@ class MethodSettings(LoopSettings, RecipeChanges):  # type: ignore[valid-type, m
     """Those of `train` that a study gives to each method."""
 
     recipe: Annotated[
-        Literal["paper", "fast"], AnyCase, about("paper runs 15 epochs, and fast 10 minutes.")
-    ] = "paper"
+        Literal["paper", "fast"], AnyCase, about("fast runs 10 minutes, and paper 15 epochs.")
+    ] = "fast"
     target_data: Annotated[
         Any, about("Images of the target class: for ttp and m3d, or to start fast from.")
     ] = None

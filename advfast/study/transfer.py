@@ -1,6 +1,7 @@
 """A transfer study. Each run and result is named by a digest of all that decides it."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cache, lru_cache
 from itertools import product
@@ -16,13 +17,14 @@ from advfast.models.classifier import FrozenClassifier
 from advfast.models.ensemble import Surrogate, load_surrogate, members_of
 from advfast.models.preprocessing import split_names, split_options
 from advfast.ops.quantise import budget_levels
+from advfast.settings.transfer import TrainSettings
 from advfast.storage import digest, write_whole
 from advfast.study.config import MethodEntry, TransferStudy, located, slug
 from advfast.study.own import Own
 from advfast.training.hardware import pick_dtype
 from advfast.training.progress import announce
 from advfast.training.run import WEIGHTS, settings_so_far
-from advfast.transfer import Attack, train
+from advfast.transfer import Attack
 from advfast.transfer.attacks import iterative
 from advfast.transfer.attacks.adversary import Adversary
 from advfast.transfer.attacks.lookup import UNTRAINED, image_targets, own_attack, untrained
@@ -30,10 +32,12 @@ from advfast.transfer.attacks.own import OwnAttack
 from advfast.transfer.defences import OwnDefence
 from advfast.transfer.evaluation.scorer import Scorer, load_victims
 from advfast.transfer.evaluation.store import FOLDER, write_evaluations
+from advfast.transfer.methods.fitting import is_of_0_3
 from advfast.transfer.methods.inputs import extra_inputs
-from advfast.transfer.methods.recipes import choose_recipe
+from advfast.transfer.methods.recipes import RECIPES, RECIPES_0_3, Choice, choose_recipe
 from advfast.transfer.surrogates import describe, is_surrogate, probed
 from advfast.transfer.targets import ImageTargets, target_index, target_indices
+from advfast.transfer.train import train_chosen
 from advfast.user_code import names_object
 
 MAX_CELLS = 100_000
@@ -64,6 +68,8 @@ class _Cell:
 
 
 class _Study:
+    as_0_3 = False  # with that release's recipes, among which `paper` was the default
+
     def __init__(
         self, config: TransferStudy, own: Own, root: Path, device: torch.device, progress: bool
     ) -> None:
@@ -111,6 +117,19 @@ class _Study:
         if precision == "fp16" and method not in UNTRAINED:
             return torch.float16
         return pick_dtype(self.device, "auto" if precision == "fp16" else precision)
+
+    def take_up(self, out: Path) -> None:
+        """A study that advfast 0.3 began goes on with its recipes, so that its rows compare."""
+        runs, self.as_0_3, begun = out / "runs", True, False
+        stored = (settings_so_far(runs / cell.former) for cell in self.cells())
+        with suppress(InputError):  # the config may not have been valid then
+            begun = runs.exists() and any(map(is_of_0_3, stored))
+        self.as_0_3 = begun
+
+    def _choice(self, method: str, options: dict[str, Any]) -> Choice:
+        if self.as_0_3:
+            return choose_recipe(method, {"recipe": "paper"} | options, RECIPES_0_3)
+        return choose_recipe(method, options, RECIPES)
 
     def cells(self) -> Iterator[_Cell]:
         """Checks each, so that a mistake shows before any training."""
@@ -173,7 +192,7 @@ class _Study:
         }
         fit = options.get("fit", config.fit)
         options = options | code | ({"fit": fit} if fit else {})
-        choice = choose_recipe(method, options)
+        choice = self._choice(method, options)
         paths = entry.training_sets or config.training_sets
         if not paths or entry.iterations is not None:
             raise InputError(f"{method} needs training_sets, and takes no iterations")
@@ -206,10 +225,11 @@ class _Study:
             if not (run / WEIGHTS).exists():
                 # So that an unfit victim wastes no training.
                 self.scorer.clean_pass(self.scorer.source.shape_for(model.shape))
-                train(
-                    cell.method, target=_classes(cell.target), out=run, seed=cell.seed,
-                    device=self.device, surrogate=model, progress=self.progress, **cell.options,
-                )  # fmt: skip
+                settings = TrainSettings.of(cell.options | dict(
+                    target=_classes(cell.target), out=run, seed=cell.seed, device=self.device,
+                    surrogate=model, progress=self.progress,
+                ))  # fmt: skip
+                train_chosen(self._choice(cell.method, cell.options), settings)
             yield run
             epochs = sorted(int(path.name.partition("-")[2]) for path in run.glob("epoch-*"))
             last = self._attack(cell, run).length if epochs else None
@@ -296,6 +316,7 @@ def run_transfer(
     if (count := prod(len(axis or [0]) for axis in axes)) > MAX_CELLS:
         raise InputError(f"a study may hold {MAX_CELLS:,} attacks, not {count:,}")
     study = _Study(config, own, root, device, progress)
+    study.take_up(out)
     parts: list[Path] = []
     cells = list(study.cells())
     for number, cell in enumerate(cells, 1):

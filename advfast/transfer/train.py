@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from advfast.data import held_back
 from advfast.data.folder import ImageFolder
 from advfast.data.loader import shuffled
 from advfast.data.sources import ImageSource, open_images
@@ -23,17 +24,19 @@ from advfast.settings.transfer import TrainSettings
 from advfast.training import ranks
 from advfast.training.hardware import pick_device, pick_dtype
 from advfast.training.job import Job, Schedule, training_job
+from advfast.training.progress import announce
 from advfast.training.run import check_unused, settings_so_far
 from advfast.transfer.attacks.trained import KIND, Attack
 from advfast.transfer.generator.model import Generator
 from advfast.transfer.generator.photos import start_from_photos
 from advfast.transfer.method import GeneratorMethod
-from advfast.transfer.methods.fitting import asked, fitted, resumed
+from advfast.transfer.methods.fitting import asked, begun_with, fitted, resumed
 from advfast.transfer.methods.inputs import extra_inputs
 from advfast.transfer.methods.own import install
-from advfast.transfer.methods.recipes import choose_recipe
+from advfast.transfer.methods.recipes import Choice, choose_recipe
 from advfast.transfer.surrogates import check_gradient, describe, logit_scale, probed
 from advfast.transfer.targets import target_indices
+from advfast.transfer.white_box import white_box_rate
 
 # Settings that only name something. A run may resume with others.
 _NAMES = ("recipe_title", "asked", "surrogate.name", "data.folder", "target_data.folder", "decoder")
@@ -41,7 +44,6 @@ _CHECKED_IMAGES = 8
 _LARGE_BATCH = 128  # bounds the images that a number of steps can use
 
 
-@torch.inference_mode(False)
 @keywords(TrainSettings)
 def train(method: str | type[GeneratorMethod], **options: Any) -> Attack:
     """Train cbla, gap, cda, ttp, m3d or pattern on the images in `data`, and save the run in `out`.
@@ -50,10 +52,17 @@ def train(method: str | type[GeneratorMethod], **options: Any) -> Attack:
     `target_data`, or else from `data`, and m3d alone needs labels. A setting such as `loss="ce"`
     replaces the recipe's. `method` may be your own class, `loss` a function of (logits, targets),
     and `generator` a module. An unfinished run in `out` is resumed: see docs/scaling.md.
+    The result's `white_box` is its rate on images that were held back.
     """
     settings = TrainSettings.of(options)
-    choice, out, seed = choose_recipe(method, options), settings.out, settings.seed
-    check_unused(out)
+    check_unused(settings.out)
+    choice = choose_recipe(method, begun_with(settings_so_far(settings.out)) | options)
+    return train_chosen(choice, settings)
+
+
+@torch.inference_mode(False)
+def train_chosen(choice: Choice, settings: TrainSettings) -> Attack:
+    out, seed = settings.out, settings.seed
     where = pick_device(settings.device)
     decoder = pick_decoder(where, settings.decoder)
     enough = settings.steps and settings.steps * choice.changes.get("batch_size", _LARGE_BATCH)
@@ -76,7 +85,10 @@ def train(method: str | type[GeneratorMethod], **options: Any) -> Attack:
     )
     notes = [f"{len(targets)} targets"] * (len(targets) > 1) + ["from photos"] * bool(starts)
     stored = settings_so_far(out)
-    fresh = fitted(choice, len(data), len(targets), settings.accumulate, where)
+    held = held_back.held_count(len(data))
+    held = stored["data"].get("held_back", 0) if stored.get("data") else held
+    kept, checked = held_back.split(len(data), min(held, len(data) - 1))
+    fresh = fitted(choice, len(kept), len(targets), settings.accumulate, where)
     recipe = resumed(stored, choice) or fresh
     described = describe(model) | probed(model, where)
     if stored.get("surrogate", {}).get("fingerprint") == model.parameters_fingerprint:
@@ -97,7 +109,7 @@ def train(method: str | type[GeneratorMethod], **options: Any) -> Attack:
         "classes": model.classes,
         "size": model.size,
         "surrogate": described,
-        "data": _data_record(data, labels),
+        "data": _data_record(data, labels) | ({"held_back": held} if held else {}),
         "target_data": examples and _data_record(examples),
         "start_photos": [each.fingerprint() for each in starts] if starts else None,
         "dtype": str(model.dtype).removeprefix("torch."),
@@ -106,7 +118,7 @@ def train(method: str | type[GeneratorMethod], **options: Any) -> Attack:
     # Only where they are needed, so that runs that were stored without them still resume.
     record |= {} if scale == 1 else {"logit_scale": scale}
     record |= {} if shape.channels == 3 else {"channels": shape.channels}
-    parts = [data, examples] if examples else [data]
+    parts = [data.select(kept), *([examples] if examples else [])]
     sources = [part.for_training(shape, where, decoder) for part in parts]
 
     def skipped() -> dict[str, str]:
@@ -124,7 +136,7 @@ def train(method: str | type[GeneratorMethod], **options: Any) -> Attack:
         for (used, pixels), *others in zip(*streams, strict=True):
             batch = [as_floats(pixels), *(as_floats(more) for _, more in others)]
             if labels:
-                batch.append(upload(torch.tensor([labels[index] for index in used]), where))
+                batch.append(upload(torch.tensor([labels[kept[index]] for index in used]), where))
             yield tuple(batch) if others else batch[0]
 
     with seeded(seed, where):
@@ -140,12 +152,15 @@ def train(method: str | type[GeneratorMethod], **options: Any) -> Attack:
             job.train(
                 training,
                 batches(job),
-                samples=len(data),
+                samples=len(kept),
                 result=generator,
                 changing=[training.trained],
                 skipped=skipped,
             )
-    return Attack(out, where, generator=generator.network)
+    attack, tried = Attack(out, where, generator=generator.network), data.select(checked or kept)
+    attack.white_box = white_box_rate(attack.generator, model, targets, tried, recipe.eps, held > 0)
+    announce(str(attack.white_box), settings.progress or attack.white_box.too_low)
+    return attack
 
 
 def _checked_scale(model: Surrogate, data: ImageSource, device: torch.device) -> float:

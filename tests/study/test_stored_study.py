@@ -18,6 +18,7 @@ from advfast.study.config import read_config
 from advfast.study.own import Own
 from advfast.study.retrieval import decisive
 from advfast.study.transfer import _Study
+from advfast.training.run import read_settings
 from advfast.transfer import evaluate
 from advfast.transfer.evaluation.store import read_evaluations
 from tests.toys import write_images
@@ -100,10 +101,9 @@ def test_names_hold_for_every_kind_of_setting(stored):
     victims = "{MODEL}"
     train = {{ recipe = "fast", width = 4, batch_size = 2, fade = 0.5, precision = "fp32" }}
     """)
-    cells = _Study(
-        read_config("study.toml"), Own([], {}), Path(), torch.device("cpu"), False
-    ).cells()
-    assert [cell.former[-10:] for cell in cells] == [
+    begun = _Study(read_config("study.toml"), Own([], {}), Path(), torch.device("cpu"), False)
+    begun.as_0_3 = True
+    assert [cell.former[-10:] for cell in begun.cells()] == [
         "24a8f2e375", "626bfa2a19", "1fc8ea2c51", "f8a3d4bec6", "5ab959242c", "abd1cecaa7",
         "0318854d28",
     ]  # fmt: skip
@@ -116,3 +116,21 @@ def test_names_hold_in_retrieval_studies():
         "52c9de0e105c03d0", "70e003c3ae043781", "ea20732991ac46b1", "b966259d96e90c8e",
         "b56268d3a4f9ef62",
     ]  # fmt: skip
+
+
+def test_one_that_names_no_recipe_goes_on_as_it_began(tmp_path, monkeypatch):
+    """The archive holds what advfast 0.3 made of the first config."""
+    monkeypatch.chdir(tmp_path)
+    write_inputs()
+    config = CONFIG.replace('recipe = "fast"', 'generator = "resnet", width = 1, batch_size = 2')
+    config = config.replace('"pattern"', '"cbla"')
+    Path("study.toml").write_text(config)
+    with tarfile.open(Path(__file__).parent / "format_1/default_recipe.tar.xz") as archive:
+        archive.extractall(filter="data")
+    assert study() == {*Path("out").glob("runs/*"), *Path("out").glob("evaluations/*")}
+    (begun,) = Path("out").glob("runs/*")
+    Path("study.toml").write_text(config + "seeds = [0, 1]")
+    recipes = [read_settings(run)["recipe"] for run in study() if run.is_dir()]
+    assert recipes == 2 * [read_settings(begun)["recipe"]]
+    fresh = run_study("study.toml", out="new", device="cpu", progress=False)
+    assert {read_settings(run)["recipe_title"][:4] for run in fresh if run.is_dir()} == {"fast"}

@@ -34,7 +34,7 @@ def test_resumes(tmp_path, method, recipe):
     before = metrics(tmp_path / method)
     with pytest.raises(InputError, match="other settings"):
         short(method, tmp_path, recipe=recipe, lr=1.0)
-    short(method, tmp_path, recipe=recipe)
+    short(method, tmp_path)  # with no recipe named, the run keeps its own
     assert metrics(tmp_path / method)[:2] == before
     folders = (tmp_path / method, tmp_path / "whole" / method)
     rows, whole = (metrics(folder, "seconds", "peak_bytes") for folder in folders)

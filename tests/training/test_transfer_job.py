@@ -33,6 +33,7 @@ def photos(tmp_path_factory):
 def short(method, data, out, **options):
     usual = {"target": 0, "surrogate": colour_classifier(), "steps": 5, "batch_size": 5}
     usual |= {"precision": "fp32", "checkpoint_every": 0, "progress": False, "device": "cpu"}
+    usual |= {"recipe": "paper"}
     train(
         method,
         data=data,

@@ -14,7 +14,7 @@ def photos(tmp_path_factory):
 @pytest.fixture(scope="session")
 def quick_train(photos, tmp_path_factory):
     def run(method="cbla", **options):
-        defaults = {"target": 0, "surrogate": colour_classifier(), "steps": 2}
+        defaults = {"target": 0, "surrogate": colour_classifier(), "steps": 2, "recipe": "paper"}
         defaults |= {"data": photos} | ({} if method == "pattern" else {"width": 2})
         out = tmp_path_factory.mktemp("run")
         return train(method, out=out, progress=False, **defaults | options)

@@ -23,7 +23,7 @@ class Case:
     """A method on three images, with what its formula needs."""
 
     def __init__(self, name, target=1):
-        recipe = choose_recipe(name, {"width": 2, "dropout": 0.0}).recipe
+        recipe = choose_recipe(name, {"recipe": "paper", "width": 2, "dropout": 0.0}).recipe
         source = colour_classifier(30)
         self.model, self.generator = source.module.eval(), Generator(recipe, SIZE)
         self.method = METHODS[name](self.generator, FrozenClassifier(source, CPU), target, recipe)
@@ -58,7 +58,7 @@ def test_gap_and_cda_losses(target):
 
 
 def test_cbla_counts_an_unturned_view_that_it_does_not_compute():
-    recipe = choose_recipe("cbla", {"width": 2}).recipe
+    recipe = choose_recipe("cbla", {"recipe": "paper", "width": 2}).recipe
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * SIZE**2, 4))
     generator, clean = Generator(recipe, SIZE), torch.rand(8, 3, SIZE, SIZE)
     method = METHODS["cbla"](generator, FrozenClassifier(Classifier(model, SIZE), CPU), 1, recipe)

@@ -20,6 +20,7 @@ from advfast.transfer.generator.model import Generator
 from advfast.transfer.methods.own import own_network, probed_network
 from advfast.transfer.methods.recipes import stored_recipe
 from advfast.transfer.targets import ImageTargets, TargetLike, listing, only_target, target_index
+from advfast.transfer.white_box import WhiteBox
 from advfast.user_code import OWN
 
 KIND = "transfer"
@@ -32,6 +33,8 @@ class Attack(Adversary):
     A run with several `targets` must first be aimed at one: `attack.aimed(99)(images)`, or be
     given one for each image. A run that was trained with your own network needs that `generator`.
     """
+
+    white_box: WhiteBox | None = None  # only as `train` returns it
 
     @torch.inference_mode(False)
     def __init__(

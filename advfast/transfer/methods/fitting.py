@@ -53,7 +53,7 @@ def resumed(stored: Mapping[str, Any], choice: Choice) -> Recipe | None:
     """
     if "recipe_title" not in stored:
         return None
-    began, words = stored_recipe(stored), stored.get("asked") or _from_title(stored["recipe_title"])
+    began, words = stored_recipe(stored), _words(stored)
     same = (
         words["recipe"] == choice.name
         and set(words["changed"]) <= choice.changes.keys()
@@ -62,6 +62,18 @@ def resumed(stored: Mapping[str, Any], choice: Choice) -> Recipe | None:
     return began if same else None
 
 
-def _from_title(title: str) -> dict[str, Any]:
-    """Runs of advfast 0.3 hold the words only in their title."""
+def begun_with(stored: Mapping[str, Any]) -> dict[str, str]:
+    """The option that names the recipe of the `stored` run, if there is one."""
+    return {"recipe": _words(stored)["recipe"]} if "recipe_title" in stored else {}
+
+
+def is_of_0_3(stored: Mapping[str, Any]) -> bool:
+    return "recipe_title" in stored and "asked" not in stored
+
+
+def _words(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Runs of advfast 0.3 hold them only in their title."""
+    if not is_of_0_3(stored):
+        return stored["asked"]
+    title = stored["recipe_title"]
     return {"recipe": re.split(r"\W", title)[0], "changed": re.findall(r"(\w+)=", title)}

@@ -30,7 +30,9 @@ _FAST = Recipe(
 _CDA = Recipe(generator="resnet", width=64, lr=2e-4, sigma=None)
 _TTP = replace(_CDA, sigma=1.0, strength=1.0, crop=0.08)
 
-RECIPES = {
+Recipes = Mapping[str, Mapping[str, Recipe]]
+# A study that advfast 0.3 began is named by these, and goes on with them.
+RECIPES_0_3: Recipes = {
     "cbla": {"paper": Recipe(), "fast": _FAST},
     "gap": {"paper": replace(_CDA, predicts="scaled", dropout=0.0), "fast": _FAST},
     "cda": {"paper": _CDA, "fast": _FAST},
@@ -41,6 +43,7 @@ RECIPES = {
         "fast": replace(_FAST, generator="none"),
     },
 }
+RECIPES: Recipes = RECIPES_0_3
 SCALED = ("batch_size", "width")  # what `fast` fits to the length and the device, unless given
 DEFAULT_LENGTHS = {"paper": Length(epochs=15), "fast": Length(minutes=10)}
 _NO_VIEWS = ("loss", "views", "strength", "crop")
@@ -94,7 +97,7 @@ def _method(given: Any) -> tuple[str, type[GeneratorMethod], str]:
     return base if METHODS[base] is kind else kind.__name__, kind, base
 
 
-def choose_recipe(given: Any, options: Mapping[str, Any]) -> Choice:
+def choose_recipe(given: Any, options: Mapping[str, Any], recipes: Recipes = RECIPES) -> Choice:
     """What the options of `train` ask for. The title lists changes in their order."""
     method, kind, family = _method(resolved(given))
     own = {key: value for key, value in options.items() if key in MethodSettings.model_fields}
@@ -108,7 +111,7 @@ def choose_recipe(given: Any, options: Mapping[str, Any]) -> Choice:
             raise InputError(f"your own {key} must be a function or a module, not {found!r:.80}")
     if "loss" in code and not issubclass(kind, METHODS["cbla"]):
         raise InputError(f"{method} has a loss of its own: give yours to cbla")
-    name, recipe = settings.recipe, RECIPES[family][settings.recipe]
+    name, recipe = settings.recipe, recipes[family][settings.recipe]
     if "generator" in code:
         recipe = replace(recipe, predicts="perturbation")
     base = {k: v for k, v in asdict(recipe).items() if k not in _UNUSED.get(family, ())}
