@@ -22,6 +22,10 @@ def as_stored(result: Any) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, **_plain(result)}
 
 
+def from_stored(stored: dict[str, Any], kind: type[T]) -> T:
+    return _validator(kind)(stored)
+
+
 def write_result(path: Path, result: Any, scratch: str | None = None) -> None:
     write_whole(path, json.dumps(as_stored(result), indent=2).encode(), scratch)
 

@@ -22,6 +22,8 @@ COMMANDS = {
     "generate": transfer.generate,
     "export": transfer.export,
     "retrieval train": crossmodal.train,
+    "retrieval evaluate": crossmodal.evaluate,
+    "retrieval generate": crossmodal.generate,
     "retrieval attack": crossmodal.attack,
 }
 

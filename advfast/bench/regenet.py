@@ -95,7 +95,7 @@ def regenet_step(
         inputs = {m: next(target.load(m, [rows])) for m in MODALITIES}, target.labels(rows)
         if not (compiler and form):
             return fastest_step(method, inputs)
-        unfreeze(target._fast["image"], compiler, form)
+        unfreeze(target.fast["image"], compiler, form)
         for network in (method.model.generators["image"], method.critics["image"]):
             vars(network)["forward"] = compiler(network.forward)
         return reference_step(method, inputs)

@@ -24,8 +24,8 @@ for command in (
 ):  # fmt: skip
     app.command()(command)
 app.command("import")(transfer.import_checkpoint)
-retrieval.app.command()(crossmodal.train)
-retrieval.app.command()(crossmodal.attack)
+for call in (crossmodal.train, crossmodal.evaluate, crossmodal.generate, crossmodal.attack):
+    retrieval.app.command()(call)
 app.add_typer(retrieval.app, name="retrieval")
 
 

@@ -8,7 +8,7 @@ import typer
 
 from advfast.errors import InputError
 
-app = typer.Typer(help="Hashing retrieval.", no_args_is_help=True)
+app = typer.Typer(help="Retrieval: its metrics, models and attacks.", no_args_is_help=True)
 
 
 @app.command("map")

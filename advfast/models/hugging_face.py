@@ -1,10 +1,14 @@
 """Image classifiers from the transformers library."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor, nn
+
+from advfast.errors import InputError
 
 
 class _Logits(nn.Module):
@@ -16,15 +20,29 @@ class _Logits(nn.Module):
         return self.model(pixel_values=x.flip(1) if self.bgr else x).logits
 
 
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    """Name the model in whatever goes wrong."""
+    try:
+        yield
+    except ImportError as error:
+        raise InputError(f"{name} needs `pip install transformers`: {error}") from error
+    except Exception as error:  # the hub and transformers each raise their own kinds
+        raise InputError(f"cannot load {name}: {' '.join(str(error).split())[:300]}") from error
+
+
+def load_whole(kind: Any, name: str) -> Any:
+    model, report = kind.from_pretrained(name, trust_remote_code=False, output_loading_info=True)
+    if missing := report["missing_keys"]:  # which transformers fills with random numbers
+        raise ValueError(f"it has no weights for {min(missing)}")
+    return model
+
+
 def load_transformers(name: str) -> tuple[nn.Module, int, list[float], list[float]]:
     """A module from images to logits, with its size, mean and std."""
     from transformers import AutoModelForImageClassification
 
-    model, report = AutoModelForImageClassification.from_pretrained(
-        name, trust_remote_code=False, output_loading_info=True
-    )
-    if missing := report["missing_keys"]:  # which transformers fills with random numbers
-        raise ValueError(f"it has no weights for {min(missing)}")
+    model = load_whole(AutoModelForImageClassification, name)
     size, mean, std, bgr = read_processor(name)
     return _Logits(model, bgr), size, mean, std
 

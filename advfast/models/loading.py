@@ -9,7 +9,7 @@ import timm
 from torch import nn
 
 from advfast.errors import InputError
-from advfast.models.hugging_face import load_transformers
+from advfast.models.hugging_face import load_transformers, loading
 from advfast.models.preprocessing import (
     Statistic,
     split_options,
@@ -47,12 +47,8 @@ def load_classifier(spec: str) -> Classifier:
         return replace(_own_code(head, file.strip()), name=spec.strip(), **options)
     if "/" not in head or ":" in head or head.startswith("timm/"):
         return load_timm(spec.strip().removeprefix("timm/"))
-    try:
+    with loading(name):
         return replace(Classifier(*load_transformers(name), name=spec.strip()), **options)
-    except ImportError as error:
-        raise InputError(f"{name} needs `pip install transformers`: {error}") from error
-    except Exception as error:  # the hub and transformers each raise their own kinds
-        raise InputError(f"cannot load {name}: {' '.join(str(error).split())[:300]}") from error
 
 
 def names_program(spec: str) -> bool:

@@ -32,3 +32,33 @@ def test_train_and_attack(cli, tmp_path):
 @pytest.mark.slow
 def test_demo(cli):
     assert "This data is generated" in cli("demo retrieval --minutes 0.01")
+
+
+OWN = """
+import torch
+from advfast.retrieval.crossmodal import Encoders
+
+def pairs():
+    for row in range(20):
+        yield torch.eye(2)[row % 2] + row / 99, ["a red cat", "a blue dog"][row % 2], "xy"[row % 2]
+
+def _text(texts):
+    return torch.tensor([[text.count("cat"), text.count("dog")] for text in texts]) + 0.1
+
+def model():
+    return Encoders(torch.nn.Identity(), _text, outputs="embeddings")
+"""
+
+
+def test_own_code_in_three_calls(cli, tmp_path):
+    (tmp_path / "mine.py").write_text(OWN)
+    data = "--data mine.py:pairs"
+    cli(f"retrieval train regenet --model mine.py:model {data} --target y --steps 2 --out run")
+    cli(f"retrieval train cmhh {data} --steps 2 --out hashing")
+    options = f"{data} --iterations 4 --eps 2 --modalities image --victims hashing"
+    table = cli(f"retrieval evaluate run,dhta mine.py:model {options}")
+    for part in ("mine.py:model; embeddings", "target y", "t-MAP of unseen", "DHTA", "32 bits"):
+        assert part in table
+    assert "wrote 2 file(s)" in cli(f"retrieval generate run {data} --words 1 --out new")
+    with pytest.raises(SystemExit, match="attack only the modality image"):
+        cli(f"retrieval evaluate pgd mine.py:model {data} --victims hashing")

@@ -144,7 +144,7 @@ def test_the_fingerprint_follows_labels_texts_and_split():
         ({"labels": with_cell(IDS, 7, 0.5)}, "row 7.*0.5 is not a class id"),
         ({"labels": with_cell(BAGS, (1, 3), 2)}, "row 1, column 3 .*0 or 1"),
         ({"labels": IDS * 0}, "same labels"),
-        ({"labels": None}, "an entry per pair"),
+        ({"labels": 3}, "an entry per pair"),
         ({"classes": ["a", "b"]}, "row 2.*from 0 to 1"),
         ({"split": "5,6"}, "cannot split 10 pairs"),
         ({"split": "0,6"}, "cannot split 10 pairs"),

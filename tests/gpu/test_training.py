@@ -71,6 +71,6 @@ def test_hashing_learns(tmp_path, method):
     features, split = torch.eye(3)[labels] + 0.1 * torch.randn(24, 3), "6,18"
     pairs = toys.Pairs.from_arrays(features, features, labels, split=split)
     options = {"bits": 8, "steps": 40, "batch_size": 9, "progress": False}
-    encoders = crossmodal.hashing.train(method, data=pairs, out=tmp_path, **options).encoders
+    encoders = crossmodal.train(method, data=pairs, out=tmp_path, **options).encoders
     nearest = (encoders.image(features).sign() @ encoders.text(features).sign().T).argmax(1)
     assert torch.equal(labels[nearest], labels)

@@ -10,7 +10,7 @@ from advfast.data.pairs.split import Blame, named_split
 from advfast.data.table import read_table
 from advfast.errors import InputError
 
-_COLUMNS = {
+COLUMNS = {
     "image": ("image", "images", "image_path", "img", "filename", "filepath", "file", "path"),
     "text": ("text", "texts", "caption", "captions", "sentence", "description", "tags"),
     "labels": ("labels", "label", "classes", "class", "categories", "category"),
@@ -19,7 +19,7 @@ _COLUMNS = {
 
 
 def read_csv(path: Path) -> Source:
-    table = read_table(path, _COLUMNS, optional=("split",))
+    table = read_table(path, COLUMNS, optional=("labels", "split"))
     if not table.rows:
         raise InputError(f"{path} has no rows below its header")
 
@@ -30,7 +30,7 @@ def read_csv(path: Path) -> Source:
     for field in ("image", "text"):
         if "" in cells[field]:
             raise blame(field)(cells[field].index(""), f"the {field} is missing")
-    labels = labels_from_text(cells["labels"], blame("labels"))
+    labels = labels_from_text(cells["labels"], blame("labels")) if "labels" in cells else None
 
     names = [name.replace("\\", "/") for name in cells["image"]]
     roots = path.parent, path.parent / "images"

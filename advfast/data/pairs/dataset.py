@@ -1,10 +1,11 @@
 """`Pairs`, from arrays or from any of the layouts of files."""
 
 import hashlib
+import os
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from advfast.data.limits import refuse_pickle
 from advfast.data.pairs.arrays import read_matrix
 from advfast.data.pairs.csv_file import read_csv
 from advfast.data.pairs.images import image_files, images_from_array
-from advfast.data.pairs.labels import labels_from_array, labels_from_text
+from advfast.data.pairs.labels import Labels, labels_from_array, labels_from_text
 from advfast.data.pairs.mirflickr import find_mirflickr, read_mirflickr
 from advfast.data.pairs.source import Source, blame_row
 from advfast.data.pairs.split import Split, named_split, seeded_split
@@ -32,11 +33,12 @@ class Pairs:
     texts: np.ndarray
     """(N, V): uint8 for a bag of words of 0 and 1, and float32 for any other values."""
     labels: np.ndarray
-    """(N, C) bool."""
+    """(N, C) bool. Without labels C is 0, and a query's one relevant item is its own pair."""
     train: np.ndarray
     database: np.ndarray
     query: np.ndarray
-    """Increasing int64 row numbers, like `train` and `database`, and disjoint from both."""
+    """Increasing int64 row numbers, like `train` and `database`. With labels it is disjoint from
+    both; without, it is part of the database."""
     classes: list[str]
     vocabulary: list[str] | None = field(repr=False)
     read_image: Callable[[int, int], np.ndarray] | None
@@ -44,6 +46,8 @@ class Pairs:
     image_features: np.ndarray | None
     """(N, D) float32."""
     captions: list[str] | None = field(repr=False)
+    split: dict[str, Any] = field(default_factory=dict, repr=False)
+    """The keywords `split` and `seed` that chose the rows."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -51,6 +55,16 @@ class Pairs:
     @property
     def bag_of_words(self) -> bool:
         return self.texts.dtype == np.uint8
+
+    @cached_property
+    def relevance(self) -> np.ndarray:
+        """The labels, or else an (N,) id: the first row that has the same image file."""
+        if self.classes:
+            return self.labels
+        if not isinstance(self.read_image, ImageFiles):
+            return np.arange(len(self))
+        first: dict[str, int] = {}
+        return np.array([first.setdefault(x, row) for row, x in enumerate(self.read_image.names)])
 
     def fingerprint(self) -> str:
         """A short hash of the labels, the texts and the split. It does not cover the images."""
@@ -65,7 +79,7 @@ class Pairs:
     def from_arrays(
         images: Any,
         texts: Any,
-        labels: Any,
+        labels: Any = None,
         *,
         split: str | Sequence[str] | None = None,
         seed: int = 0,
@@ -77,38 +91,46 @@ class Pairs:
         Args:
             images: (N, H, W, 3) or (N, 3, H, W) pixels, 0 to 255 or floats from 0 to 1;
                 (N, D) features; or N file paths.
-            texts: (N, V) bags of words or features, or N strings.
+            texts: (N, V) bags of words, features or padded token ids, or N strings.
             labels: N class ids, an (N, C) multi-hot matrix, or N strings such as "cat; dog".
             split: as for `load_pairs`, or each row's "train", "database" or "query".
             vocabulary: the words to look for in strings, or the names of the columns of `texts`.
             classes: the names of the ids from 0, or of the columns of `labels`.
         """
-        images = _strings_or_array(images, "images")
+        if not callable(images):
+            images = _strings_or_array(images, "images")
+            images = (
+                image_files([Path(name) for name in images], blame_row("images"))
+                if isinstance(images, list)
+                else images_from_array(images, "images")
+            )
         texts = _strings_or_array(texts, "texts")
-        labels = _strings_or_array(labels, "labels")
-        if isinstance(labels, list) and classes is not None:
-            raise InputError("the labels are names already, so give no classes")
         own_split = None
         if split is not None and not isinstance(split, str):
             parts, split = [str(part) for part in split], None
-            if len(parts) != len(labels):
-                raise InputError(f"the split names {len(parts):,} rows of {len(labels):,}")
+            if len(parts) != len(texts):
+                raise InputError(f"the split names {len(parts):,} rows of {len(texts):,}")
             own_split = partial(named_split, parts, blame_row("split"))
-        source = Source(
-            image_files([Path(name) for name in images], blame_row("images"))
-            if isinstance(images, list)
-            else images_from_array(images, "images"),
-            texts if isinstance(texts, list) else read_matrix(texts, "texts"),
-            labels_from_text(labels, blame_row("labels"))
-            if isinstance(labels, list)
-            else labels_from_array(labels, "labels", None if classes is None else list(classes)),
-            own_split,
-        )
+        texts = texts if isinstance(texts, list) else read_matrix(texts, "texts")
+        source = Source(images, texts, _labels(labels, classes), own_split)
         return _assemble(source, split, seed, vocabulary)
 
 
+def _labels(labels: Any, classes: Sequence[str] | None) -> Labels | None:
+    if labels is None:
+        if classes is not None:
+            raise InputError("there are classes, but no labels")
+        return None
+    labels = _strings_or_array(labels, "labels")
+    if not isinstance(labels, list):
+        return labels_from_array(labels, "labels", None if classes is None else list(classes))
+    if classes is not None:
+        raise InputError("the labels are names already, so give no classes")
+    return labels_from_text(labels, blame_row("labels"))
+
+
 def load_pairs(
-    path: str | Path,
+    path: Any,
     *,
     split: str | None = None,
     seed: int = 0,
@@ -116,13 +138,23 @@ def load_pairs(
 ) -> Pairs:
     """Read a CSV, a .mat or .npz file, or a folder of those or of raw MIRFLICKR.
 
+    A Dataset of (image, text, label) tuples, or of such dicts, may stand for the path.
+
     Args:
         split: "flickr25k", "nuswide" or counts "QUERY,TRAIN[,DATABASE]". By default, the file's
             own split, else the preset for its number of rows, else a fifth as queries.
         seed: shuffles the rows, except for a file's own split.
         vocabulary: the words to look for, in place of those of the training texts.
     """
-    return _assemble(_read(Path(path)), split, seed, vocabulary)
+    if isinstance(path, str | os.PathLike):
+        return _assemble(_read(Path(path)), split, seed, vocabulary)
+    from advfast.data.pairs.samples import read_samples  # it builds on the classifiers' sources
+
+    found = read_samples(path)
+    return Pairs.from_arrays(
+        found["image"], found["text"], found.get("labels"), split=split or found.get("split"),
+        seed=seed, vocabulary=vocabulary,
+    )  # fmt: skip
 
 
 def _read(path: Path) -> Source:
@@ -173,12 +205,13 @@ def _strings_or_array(values: Any, name: str) -> list[str] | np.ndarray:
 def _assemble(
     source: Source, split: str | None, seed: int, vocabulary: Sequence[str] | None
 ) -> Pairs:
-    images, texts, (labels, classes) = source.images, source.texts, source.labels
+    images, texts = source.images, source.texts
+    labels, classes = source.labels or Labels(np.zeros((len(texts), 0), bool), [])
     if not len(images) == len(texts) == len(labels):
         raise InputError(
             f"there are {len(images):,} images, {len(texts):,} texts and {len(labels):,} labels"
         )
-    if (labels == labels[0]).all():
+    if source.labels and (labels == labels[0]).all():
         raise InputError("every pair has the same labels, so no ranking is better than another")
     if split is None and source.own_split:
         rows = source.own_split()
@@ -191,6 +224,9 @@ def _assemble(
         rows = seeded_split(len(labels), split, seed)
     if isinstance(images, ImageFiles):
         _warn_of_leaks(images.names, rows)
+    if not classes:  # each query's own pair is searched, among all that training has not seen
+        unseen = np.setdiff1d(rows.database, rows.train)
+        rows = rows._replace(database=np.union1d(unseen, rows.query))
 
     if isinstance(vocabulary, str | Path):
         raise InputError("the vocabulary must be a list of words")
@@ -215,6 +251,7 @@ def _assemble(
         read_image=None if isinstance(images, np.ndarray) else images,
         image_features=images if isinstance(images, np.ndarray) else None,
         captions=captions,
+        split={"split": split, "seed": seed},
     )
 
 

@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from advfast.data.images import ImageFiles
 from advfast.data.limits import check_text_file
-from advfast.data.pairs.images import Pixels
 from advfast.data.pairs.labels import Labels
 from advfast.data.pairs.split import Blame, Split
 from advfast.data.pairs.words import Tokenise, words_in
@@ -17,9 +16,9 @@ from advfast.errors import InputError
 
 @dataclass(frozen=True)
 class Source:
-    images: ImageFiles | Pixels | np.ndarray
+    images: Any  # (N, D) features, or read(row, size) with a length
     texts: list[str] | np.ndarray
-    labels: Labels
+    labels: Labels | None
     own_split: Callable[[], Split] | None = None  # checked only if it is used
     vocabulary: list[str] | None = None
     tokenise: Tokenise = words_in

@@ -13,13 +13,18 @@ class Decoys(nn.Module):
     Each decoy is a direction that the generators must learn, so a few are learnt sooner than all.
     """
 
-    def __init__(self, classes: int, count: int) -> None:
+    def __init__(self, classes: int, count: int, aim: int | None = None) -> None:
         super().__init__()
+        self.fixed = aim is not None or not classes
         self.affinity = nn.Buffer(torch.zeros(classes, classes))
-        self.chosen = nn.Buffer(torch.arange(min(count, classes)))
+        self.chosen = nn.Buffer(
+            torch.arange(min(count, classes)) if aim is None else torch.tensor([aim])
+        )
 
     def choose(self, codes: Tensor, labels: Tensor) -> None:
         """Choose the decoys greedily, to lie as far as they can from the training rows."""
+        if self.fixed:
+            return
         centres = F.normalize(row_shares(labels.T) @ codes)
         self.affinity.copy_(centres @ centres.T)
         costs = self._costs(labels)
@@ -37,6 +42,9 @@ class Decoys(nn.Module):
 
         A query that has every decoy gets another class, and one that has every class gets none.
         """
+        if self.fixed:
+            slots = torch.ones(len(labels), len(self.chosen), device=labels.device)
+            return torch.zeros_like(labels).float().index_fill(1, self.chosen, 1), slots
         costs = self._costs(labels)
         costs[:, self.chosen] -= 3
         classes = torch.arange(labels.shape[1], device=labels.device)

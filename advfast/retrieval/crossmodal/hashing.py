@@ -24,10 +24,9 @@ from advfast.ops.precision import autocast
 from advfast.ops.seeds import seeded
 from advfast.ops.uploads import upload
 from advfast.retrieval.crossmodal import losses
+from advfast.retrieval.crossmodal.encoders import Encoders
 from advfast.retrieval.crossmodal.fingerprint import images_fingerprint
-from advfast.retrieval.crossmodal.inputs import chunks
-from advfast.retrieval.crossmodal.target import Encoders, batch_size_for
-from advfast.settings.base import keywords
+from advfast.retrieval.crossmodal.inputs import batch_size_for, chunks
 from advfast.settings.retrieval import TrainHashingSettings
 from advfast.settings.training import Length
 from advfast.training import ranks
@@ -37,7 +36,7 @@ from advfast.training.job import Schedule, training_job
 from advfast.training.loop import WholeBatch, cosine_decay
 from advfast.training.method import Method, Progress
 from advfast.training.progress import progress_bar
-from advfast.training.run import check_unused, open_run, settings_so_far
+from advfast.training.run import open_run, settings_so_far
 
 KIND = "hashing"
 LOSSES: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
@@ -83,6 +82,7 @@ class HashingModel:
         self.folder = Path(folder)
         with open_run(self.folder, KIND) as (settings, weights), torch.random.fork_rng([]):
             self.data: dict[str, Any] = settings["data"]
+            self.split = {key: self.data[key] for key in ("split", "seed")}
             self.vocabulary: list[str] | None = settings["vocabulary"]
             backbone: Any = nn.Identity()
             if settings["backbone"]:
@@ -93,14 +93,14 @@ class HashingModel:
             name = f"{settings['method']}, {settings['bits']} bits"
             name += f", {settings['backbone']}" if settings["backbone"] else ""
             self.encoders = Encoders(
-                network["image"], network["text"], name=name, **settings["preprocessing"]
-            )
+                network["image"], network["text"], name=name, outputs="codes", text_input="vectors",
+                **settings["preprocessing"],
+            )  # fmt: skip
 
     def pairs(self, data: str | Path | Pairs) -> Pairs:
         """`data` with the split and the vocabulary that the model was trained on."""
         if not isinstance(data, Pairs):
-            split, seed = self.data["split"], self.data["seed"]
-            data = load_pairs(data, split=split, seed=seed, vocabulary=self.vocabulary)
+            data = load_pairs(data, vocabulary=self.vocabulary, **self.split)
         if data.fingerprint() != self.data["fingerprint"] or data.vocabulary != self.vocabulary:
             raise InputError(
                 f"{self.folder} was trained on other texts, labels or splits than this data has"
@@ -164,26 +164,18 @@ def _features(
 
 
 @torch.inference_mode(False)
-@keywords(TrainHashingSettings)
-def train(method: str, **options: Any) -> HashingModel:
-    """Train "dcmh" or "cmhh" on the training rows of `data`, by default for 100 epochs.
+def train_hashing(method: str, pairs: Pairs, settings: TrainHashingSettings) -> HashingModel:
+    """The backbone is frozen, and its features are computed once, unless `fine_tune`.
 
-    The backbone is a timm name. It is frozen, and its features are computed once, unless
-    `fine_tune`. Pairs that hold image features need none. An unfinished run in `out` is resumed.
+    Pairs that hold image features need none.
     """
-    method, settings = method.lower(), TrainHashingSettings.of(options)
-    if method not in LOSSES:
-        raise InputError(f"method must be one of {', '.join(LOSSES)}, not {method!r}")
+    if not pairs.classes:
+        raise InputError(f"{method} learns from labels, and these pairs have none")
     out, seed, fine_tune = settings.out, settings.seed, settings.fine_tune
     where = pick_device(settings.device)
     length, dtype = settings.length(Length(100)), pick_dtype(where, settings.precision)
     schedule = Schedule(length, settings.batch_size, settings, settings.progress)
-    decoder, pairs = pick_decoder(where, settings.decoder), settings.data
-    check_unused(out)
-    if not isinstance(pairs, Pairs):
-        pairs = load_pairs(pairs, split=settings.split, seed=settings.split_seed)
-    elif settings.split is not None:
-        raise InputError("these pairs are split already")
+    decoder = pick_decoder(where, settings.decoder)
     record: dict[str, Any] = {
         "method": method,
         "bits": settings.bits,

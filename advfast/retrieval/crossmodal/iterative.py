@@ -1,6 +1,7 @@
 """The iterative baselines. Each is a loss per query, which one batched loop minimises."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -8,10 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from advfast.errors import InputError
-from advfast.retrieval.crossmodal.budgets import Budget, Words
-from advfast.retrieval.crossmodal.inputs import OTHER
+from advfast.retrieval.crossmodal.budgets import Box, Budget, Replacements, Words
+from advfast.retrieval.crossmodal.inputs import OTHER, Batch
 from advfast.retrieval.crossmodal.losses import likelihood, row_shares, share_a_label
 from advfast.retrieval.crossmodal.target import Target
+from advfast.retrieval.crossmodal.word_search import search_words
+from advfast.transfer.attacks.views import diverse
 
 # As shares of the budget.
 PGD_STEP, ADAM_RATE = 0.25, 0.2
@@ -20,39 +23,62 @@ WORD_SOFTNESS = 0.25
 DOUBT = 3  # the steps in which a query must get a gradient; without one it stays where it is
 KEEP = 0.1  # DACM-style's weight on the part of the code that it keeps
 
-Codes = Callable[[], Tensor]  # of the clean queries, which only DACM-style pays for
+DHTA_CODES = 9
+
 # From relaxed codes and the perturbation to a loss per query.
 Objective = Callable[[Tensor, Tensor], Tensor]
 
 
-def _contrast(codes: Tensor, similar: Tensor) -> Tensor:
-    """The mean relevant code minus the mean irrelevant one."""
-    return (row_shares(similar) - row_shares(~similar)) @ codes
+@dataclass(frozen=True)
+class Goal:
+    """Each mask is over the queries and the rows that the target knows."""
+
+    target: Target
+    modality: str
+    own: Tensor  # the rows that are relevant to a query
+    wanted: Tensor  # those that it is to retrieve: the target class, or else all the others
+    clean: Callable[[], Tensor]  # its relaxed code, which only DACM-style pays for
+
+    @property
+    def others(self) -> Tensor:
+        return self.target.train_codes[OTHER[self.modality]]
+
+    def away(self, codes: Tensor) -> Tensor:
+        """The mean unwanted code minus the mean wanted one."""
+        return (row_shares(~self.wanted) - row_shares(self.wanted)) @ codes
+
+    def along(self, direction: Tensor) -> Objective:
+        anchor = direction.sign() if self.target.outputs == "codes" else self.target.hard(direction)
+        return lambda codes, delta: (codes * anchor).mean(1)
 
 
-def pgd(target: Target, modality: str, clean: Codes, similar: Tensor) -> Objective:
+def pgd(goal: Goal) -> Objective:
     """Away from the code that best stands for the query's labels, as in SAAT."""
-    anchor = _contrast(target.train_codes[OTHER[modality]], similar).sign()
-    return lambda codes, delta: (codes * anchor).mean(1)
+    return goal.along(goal.away(goal.others))
 
 
-def cmla(target: Target, modality: str, clean: Codes, similar: Tensor) -> Objective:
+def dhta(goal: Goal) -> Objective:
+    """Towards the majority of nine codes of the target class, evenly spaced among its rows."""
+    codes = goal.others[goal.wanted[0]]
+    count = min(DHTA_CODES, len(codes))
+    return goal.along(-codes[torch.arange(count) * len(codes) // count].sum(0, keepdim=True))
+
+
+def cmla(goal: Goal) -> Objective:
     """The cross-modal likelihood reversed, and the same-modality one kept."""
-    same, other = target.train_codes[modality], target.train_codes[OTHER[modality]]
+    same, sharpness = goal.target.train_codes[goal.modality], goal.target.sharpness
     return lambda codes, delta: (
-        likelihood(codes, other, ~similar)
-        + likelihood(codes, same, similar)
+        likelihood(sharpness * codes, goal.others, goal.wanted)
+        + likelihood(sharpness * codes, same, goal.own)
         + delta.abs().flatten(1).mean(1)
     )
 
 
-def dacm(target: Target, modality: str, clean: Codes, similar: Tensor) -> Objective:
+def dacm(goal: Goal) -> Objective:
     """Reverse the part of the code that both modalities share, and keep the rest."""
-    shared = F.normalize(
-        _contrast(target.train_codes["image"] + target.train_codes["text"], similar)
-    )
+    shared = F.normalize(goal.away(goal.others + goal.target.train_codes[goal.modality]))
     with torch.no_grad():
-        before = clean()
+        before = goal.clean()
 
     def objective(codes: Tensor, delta: Tensor) -> Tensor:
         along = ((codes - before) * shared).sum(1, keepdim=True)
@@ -62,7 +88,7 @@ def dacm(target: Target, modality: str, clean: Codes, similar: Tensor) -> Object
     return objective
 
 
-OBJECTIVES = {"cmla": cmla, "dacm": dacm, "pgd": pgd}
+OBJECTIVES = {"cmla": cmla, "dacm": dacm, "pgd": pgd, "dim": pgd, "dhta": dhta}
 
 
 @torch.inference_mode(False)
@@ -73,15 +99,29 @@ def iterate(
     modality: str,
     budget: Budget,
     counts: Sequence[int],
-    x: Tensor,
+    x: Batch,
     labels: Tensor,
-) -> Iterator[Tensor]:
-    """Yield each query's best result so far after each of the increasing iteration `counts`."""
-    x = x.clone() if x.is_inference() else x
-    softness = WORD_SOFTNESS if isinstance(budget, Words) else 1.0
-    similar = share_a_label(labels, target.train_labels)
+    aim: int | None = None,
+) -> Iterator[Batch]:
+    """Yield each query's best result so far after each of the increasing iteration `counts`.
+
+    "dim" yields its latest, since its loss is of a random view. `aim` is a target class.
+    """
+    x = x.clone() if isinstance(x, Tensor) and x.is_inference() else x
+    softness = 1.0 if isinstance(budget, Box) else WORD_SOFTNESS
+    own = share_a_label(labels, target.train_labels)
+    wanted = ~own if aim is None else target.train_labels[:, aim].expand_as(own)
     clean = partial(target.relaxed, modality, x, softness)
-    objective = OBJECTIVES[method](target, modality, clean, similar)
+    objective = OBJECTIVES[method](Goal(target, modality, own, wanted, clean))
+    if isinstance(budget, Replacements):
+        nothing = torch.zeros(len(x), 1, device=target.device)
+        yield from search_words(
+            lambda h: objective(h, nothing), target, budget, counts, x, softness
+        )
+        return
+    dim = method == "dim" and isinstance(budget, Box)
+    draws = torch.Generator().manual_seed(int(torch.randint(2**31, ()))) if dim else None
+    momentum = torch.zeros_like(x)
     direction = torch.zeros_like(x, requires_grad=True)
     adam = torch.optim.Adam([direction], ADAM_RATE, eps=1e-15, fused=True)
     best, lowest = x, x.new_full((len(x),), torch.inf)
@@ -89,9 +129,12 @@ def iterate(
     for done in range(counts[-1] + 1):
         with torch.enable_grad():
             adversarial = budget.apply(x, direction)
-            codes = target.relaxed(modality, adversarial, softness)
+            shown = (
+                diverse(adversarial, draws, x.shape[2:]) if draws and x.dim() == 4 else adversarial
+            )
+            codes = target.relaxed(modality, shown, softness)
             loss = objective(codes, adversarial - x)
-        better = (loss < lowest).view(-1, *[1] * (x.dim() - 1))
+        better = ((loss < lowest) | dim).view(-1, *[1] * (x.dim() - 1))
         best, lowest = adversarial.detach().where(better, best), loss.detach().minimum(lowest)
         if done in counts:
             if not lowest.isfinite().all():
@@ -109,7 +152,11 @@ def iterate(
             moved |= direction.grad.flatten(1).any(1) | ~pull.any(1)
         with torch.no_grad():
             # Words are ranked by their summed gradients: Adam or a clamp would tie them.
-            if method == "pgd" or isinstance(budget, Words):
+            if dim:
+                size = direction.grad.abs().mean([*range(1, x.dim())], keepdim=True)
+                momentum += direction.grad / size.clamp(min=1e-30)
+                direction.sub_(momentum.sign(), alpha=PGD_STEP)
+            elif method in ("pgd", "dhta") or isinstance(budget, Words):
                 direction.sub_(budget.steepest(direction.grad), alpha=PGD_STEP)
             else:
                 adam.step()

@@ -6,6 +6,9 @@ from torch import Tensor
 
 
 def share_a_label(first: Tensor, second: Tensor) -> Tensor:
+    """For multi-hot labels, or for ids."""
+    if first.dim() == 1:
+        return first[:, None] == second
     return first.float() @ second.float().T > 0
 
 

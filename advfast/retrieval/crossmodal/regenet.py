@@ -1,4 +1,4 @@
-"""ReGeNet: generators that turn a query into an adversarial one in a single forward pass."""
+"""ReGeNet's training."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -18,25 +18,28 @@ from advfast.data.pairs import Pairs
 from advfast.data.training import TrainingImages
 from advfast.errors import InputError
 from advfast.ops import sample_views, sic_views
-from advfast.ops.precision import autocast
 from advfast.ops.seeds import seeded
 from advfast.retrieval.crossmodal import networks
-from advfast.retrieval.crossmodal.budgets import Box, Budget, Words
-from advfast.retrieval.crossmodal.decoys import Decoys
+from advfast.retrieval.crossmodal.budgets import Budget, Replacements, regressed
 from advfast.retrieval.crossmodal.fingerprint import images_fingerprint
-from advfast.retrieval.crossmodal.inputs import MODALITIES, OTHER, vectors
+from advfast.retrieval.crossmodal.generators import (
+    KIND,
+    Generators,
+    autocast_images,
+    channels_last,
+    multi_hot,
+    query_shape,
+)
+from advfast.retrieval.crossmodal.inputs import MODALITIES, OTHER, Batch, vectors
 from advfast.retrieval.crossmodal.losses import likelihood, share_a_label
 from advfast.retrieval.crossmodal.target import Target
-from advfast.settings.retrieval import ReGeNetChanges, ReGeNetRecipe
+from advfast.settings.retrieval import ReGeNetRecipe
 from advfast.training import ranks
-from advfast.training.hardware import pick_device, pick_dtype
 from advfast.training.identity import probe
 from advfast.training.job import Schedule, training_job
 from advfast.training.loop import WholeBatch, cosine_decay, faded
 from advfast.training.method import Method, Progress, Updates
-from advfast.training.run import open_run
 
-KIND = "regenet"
 ALPHA = 0.1
 PULL = 0.1  # the weight of the terms that draw a query to its decoy
 SOFTNESS = 8.0  # keeps a gradient on the queries that the model is surest of
@@ -46,68 +49,41 @@ _PATTERN = {"lr": 0.1, "betas": (0.0, 0.99), "weight_decay": 0.08}
 _KEPT_WORDS, _ADDED_WORDS = 0.5, 0.3
 
 
-class Generators(nn.Module):
-    """What generation needs. `shapes` gives one query's shape for each modality."""
-
-    def __init__(self, recipe: ReGeNetRecipe, shapes: dict[str, list[int]], classes: int) -> None:
-        super().__init__()
-        self.decoys = Decoys(classes, recipe.decoys)
-        guided, features = recipe.label_network, networks.LABEL_FEATURES
-        self.label_network = networks.mlp(classes, 4 * features, features) if guided else None
-        slots = len(self.decoys.chosen) + classes if guided else 1
-        self.generators = nn.ModuleDict()
-        for modality, shape in shapes.items():
-            self.generators[modality] = (
-                networks.VectorGenerator(shape[0], slots)
-                if len(shape) == 1
-                else networks.ImageGenerator(shape[1], recipe.width, recipe.depth, slots)
-            )
-
-    def guidance(self, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The adversarial label, its feature, and the weights of the patterns."""
-        adversarial, slots = self.decoys(labels)
-        if self.label_network is None:
-            nothing = slots.new_zeros(len(labels), networks.LABEL_FEATURES)
-            return adversarial, nothing, torch.ones_like(slots[:, :1])
-        weights = torch.cat([slots, labels.float()], dim=1)
-        return adversarial, self.label_network(adversarial - labels.float()), weights
-
-
-def _autocast_images(x: Tensor, dtype: torch.dtype) -> torch.autocast:
-    """Autocast for images only: MLPs cost little, and ranking words needs fp32."""
-    return autocast(x.device, dtype if x.dim() == 4 else torch.float32)
-
-
-def _channels_last(module: nn.Module) -> None:
-    for layer in module.modules():
-        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
-            layer.to(memory_format=torch.channels_last)
-
-
 class ReGeNetMethod(Method, WholeBatch):
     """Eq. 5 to 8 of the paper, in the reading that docs/departures.md gives."""
 
     compiles = ("_generator_loss",)
 
-    def __init__(self, target: Target, budgets: dict[str, Budget], recipe: ReGeNetRecipe) -> None:
-        self.target, self.budgets, self.recipe = target, budgets, recipe
-        self.shapes = {m: query_shape(target.pairs, m, target.size) for m in budgets}
-        self.spans = {m: _span(target.pairs, m) for m in budgets}
+    def __init__(
+        self,
+        target: Target,
+        budgets: dict[str, Budget],
+        recipe: ReGeNetRecipe,
+        aim: int | None = None,
+    ) -> None:
+        self.target, self.budgets, self.recipe, self.aim = target, budgets, recipe, aim
+        text = budgets.get("text")
+        target.prepare(text.wording if isinstance(text, Replacements) else None)
+        self.shapes = {m: query_shape(target, m, budget) for m, budget in budgets.items()}
+        self.spans = {
+            m: 1.0 if isinstance(budget, Replacements) else _span(target.pairs, m)
+            for m, budget in budgets.items()
+        }
         pairs = target.pairs
-        self.bag_of_words = pairs.bag_of_words
+        self.bag_of_words = pairs.bag_of_words and target.text_input == "vectors"
         self.word_shares = torch.from_numpy(pairs.texts[pairs.train].mean(0)).to(target.device)
-        classes, codes = target.train_labels.shape[1], target.train_codes
-        self.model = Generators(recipe, self.shapes, classes)
+        classes, codes = len(pairs.classes), target.train_codes
+        self.model = Generators(recipe, self.shapes, classes, aim)
         self.critics = nn.ModuleDict(
             {m: networks.discriminator(shape, classes + 1) for m, shape in self.shapes.items()}
         )
         fused: Any = sum(generator.features for generator in self.model.generators.values())
-        use_gcn = recipe.gcn and recipe.label_network
+        use_gcn = recipe.gcn and self.model.label_network is not None
         self.gcn = networks.Gcn(fused, codes["text"].shape[1]) if use_gcn else None
 
         self.trained = trained = nn.ModuleList([self.model, self.gcn or nn.Identity()])
         for module in (trained, self.critics):
-            _channels_last(module.to(target.device))
+            channels_last(module.to(target.device))
         self.model.decoys.choose(codes["image"] + codes["text"], target.train_labels)
         named = dict(trained.named_parameters())
         patterns = [named.pop(name) for name in list(named) if name.endswith("patterns")]
@@ -123,28 +99,41 @@ class ReGeNetMethod(Method, WholeBatch):
 
     rate = staticmethod(cosine_decay)
 
-    def losses(self, batch: tuple[dict[str, Tensor], Tensor], progress: Progress) -> Updates:
-        clean, labels = batch
-        clean = {m: _augmented(x, progress) if x.dim() == 4 else x for m, x in clean.items()}
-        if "text" in clean and self.bag_of_words:
-            clean["text"] = _reworded(clean["text"], self.word_shares)
+    def losses(self, batch: tuple[dict[str, Batch], Tensor], progress: Progress) -> Updates:
+        queries, labels = batch
+        queries = {m: _augmented(x, progress) if x.ndim == 4 else x for m, x in queries.items()}
+        if "text" in queries and self.bag_of_words:
+            queries["text"] = _reworded(queries["text"], self.word_shares)
         networks.sharpen(self.model, progress)
-        decoy, guide, slots = self.model.guidance(labels)
-        fakes, features = {}, []
-        for m, x in clean.items():
-            with _autocast_images(x, self.target.dtype):
-                scores, feature = self.model.generators[m](x, guide, slots)
-            fakes[m] = self.budgets[m].from_scores(x, scores)
+        decoy, guide, slots = self.model.guidance(multi_hot(labels))
+        clean, fakes, features, worded = {}, {}, [], None
+        for m, x in queries.items():
+            budget = self.budgets[m]
+            clean[m] = budget.seen(x).to(labels.device)
+            with autocast_images(clean[m], self.target.dtype):
+                scores, feature = self.model.generators[m](clean[m], guide, slots)
+            fakes[m] = budget.from_scores(x, scores)
             features.append(feature)
+            if isinstance(budget, Replacements):
+                fakes[m], worded = self._worded(budget, fakes[m], scores)
 
         terms = [
-            self._judged(m, clean[m], labels, 0) + self._judged(m, fake.detach(), decoy, 1)
+            self._judged(m, clean[m], multi_hot(labels), 0)
+            + self._judged(m, fake.detach(), decoy, 1)
             for m, fake in fakes.items()
         ]
         yield "discriminator loss", torch.stack(terms).sum() / 2, self.optimizers[1]
 
-        loss = self._generator_loss(clean, fakes, features, labels, decoy, guide)
+        loss = self._generator_loss(clean, fakes, features, labels, decoy, guide, worded)
         yield "generator loss", loss, self.optimizers[0]
+
+    def _worded(self, budget: Replacements, texts: Batch, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """The texts' bags of words and codes. A score's gradient is that of adding its word."""
+        with torch.no_grad():
+            codes = self.target.relaxed("text", texts, SOFTNESS)
+        added = regressed(scores) - scores.detach()
+        bags = budget.seen(texts).to(scores.device)
+        return bags, codes + added @ self.target.word_codes(budget.wording)
 
     def _generator_loss(
         self,
@@ -154,26 +143,31 @@ class ReGeNetMethod(Method, WholeBatch):
         labels: Tensor,
         decoy: Tensor,
         guide: Tensor,
+        worded: Tensor | None,
     ) -> Tensor:
+        """`worded` are the texts' codes, where their encoder gives no gradient."""
         graph = None
         if self.gcn:  # it links the samples of all ranks
             nodes = self.gcn(ranks.all_gather(torch.cat(features, 1)), ranks.all_gather(guide))
             graph = nodes, ranks.all_gather(labels)
         terms = []
         for m, fake in fakes.items():
-            codes = self.in_pieces(partial(self.target.relaxed, m, softness=SOFTNESS), fake)
-            binary = codes.detach().sign()
-            change = F.mse_loss(fake, clean[m]) / self.spans[m] ** 2
-            reconstruction = change + ALPHA * F.mse_loss(codes, binary)
+            if m == "text" and worded is not None:
+                codes = worded
+            else:
+                codes = self.in_pieces(partial(self.target.relaxed, m, softness=SOFTNESS), fake)
+            reconstruction = F.mse_loss(fake, clean[m]) / self.spans[m] ** 2
+            if self.target.outputs == "codes":
+                reconstruction = reconstruction + ALPHA * F.mse_loss(codes, codes.detach().sign())
             terms.append(
-                self._relevance(m, codes, labels, decoy, graph)
+                self._relevance(m, self.target.sharpness * codes, labels, decoy, graph)
                 + self.recipe.gamma * reconstruction
                 + self.recipe.phi * self._judged(m, fake, decoy, 0)
             )
         return torch.stack(terms).sum()
 
     def _judged(self, modality: str, x: Tensor, labels: Tensor, fake: int) -> Tensor:
-        with _autocast_images(x, self.target.dtype):
+        with autocast_images(x, self.target.dtype):
             verdict = self.critics[modality](x)
         return F.mse_loss(verdict.float(), F.pad(labels.float(), (0, 1), value=fake))
 
@@ -187,8 +181,10 @@ class ReGeNetMethod(Method, WholeBatch):
     ) -> Tensor:
         """`graph` is the GCN's codes for the batch, and their labels."""
         others, known = self.target.train_codes[OTHER[modality]], self.target.train_labels
+        if self.aim is not None:
+            return likelihood(codes, others, share_a_label(decoy, known)).mean()
         loss = likelihood(codes, others, ~share_a_label(labels, known))
-        if self.recipe.label_network:
+        if self.model.label_network is not None:
             loss = loss + PULL * likelihood(codes, others, share_a_label(decoy, known))
         if graph is not None:
             loss = loss + PULL * likelihood(codes, graph[0], share_a_label(decoy, graph[1]))
@@ -215,62 +211,6 @@ def _span(pairs: Pairs, modality: str) -> float:
     return 1.0 if array is None else float(np.ptp(array[pairs.train])) or 1.0
 
 
-def query_shape(pairs: Pairs, modality: str, size: int) -> list[int]:
-    array = vectors(pairs, modality)
-    return [3, size, size] if array is None else [array.shape[1]]
-
-
-class ReGeNet:
-    """The trained generators in `folder`."""
-
-    def __init__(
-        self, folder: str | Path, device: str | torch.device | None = None, precision: str = "auto"
-    ) -> None:
-        self.folder, self.device = Path(folder), pick_device(device)
-        self.dtype = pick_dtype(self.device, precision)
-        with open_run(self.folder, KIND) as (stored, weights), torch.random.fork_rng([]):
-            self.recipe = ReGeNetRecipe(**ReGeNetChanges.of(stored["settings"]).given())
-            self.shapes: dict[str, list[int]] = stored["shapes"]
-            self.classes: list[str] = stored["classes"]
-            self.vocabulary: list[str] | None = stored["vocabulary"]
-            self.budgets: dict[str, Budget] = {
-                m: (Words if "count" in budget else Box)(**budget)
-                for m, budget in stored["budgets"].items()
-            }
-            self.model = Generators(self.recipe, self.shapes, len(self.classes))
-            self.model.load_state_dict(weights)
-        _channels_last(self.model.to(self.device).eval())
-
-    @torch.no_grad()
-    def __call__(
-        self, modality: str, queries: Tensor, labels: Tensor, budget: Budget | None = None
-    ) -> Tensor:
-        """Adversarial queries, as they would be saved, by default at the budget of the training.
-
-        `labels` is multi-hot, (N, classes). `Target.infer_labels` stands in where there are none.
-        """
-        budget = budget or self.budgets.get(modality)
-        self.check_fits(modality, list(queries.shape[1:]), budget)
-        assert budget
-        labels = torch.as_tensor(labels)
-        if labels.shape != (len(queries), len(self.classes)):
-            raise InputError(f"labels must be multi-hot, {(len(queries), len(self.classes))}")
-        x = budget.checked(queries.to(self.device, torch.float32))
-        _, guide, slots = self.model.guidance(labels.to(self.device) > 0)
-        with _autocast_images(x, self.dtype):
-            scores, _ = self.model.generators[modality](x, guide, slots)
-        return budget.as_saved(budget.from_scores(x, scores), x).to(queries.device)
-
-    def check_fits(self, modality: str, shape: list[int], budget: Budget | None) -> None:
-        if shape != self.shapes.get(modality):
-            raise InputError(f"{self.folder} takes {self.shapes}, not {modality} {shape}")
-        if type(budget) is not type(self.budgets[modality]):
-            raise InputError(
-                f"{self.folder} was trained for a {modality} budget of {self.budgets[modality]},"
-                f" another kind than {budget}"
-            )
-
-
 @torch.inference_mode(False)
 def train_regenet(
     target: Target,
@@ -280,6 +220,7 @@ def train_regenet(
     out: Path,
     seed: int,
     decoder: str = "auto",
+    aim: int | None = None,
 ) -> None:
     """Train on the training rows, for the modalities that have a budget.
 
@@ -292,9 +233,10 @@ def train_regenet(
         "model": target.name,
         "settings": asdict(recipe),
         "budgets": {m: asdict(budget) for m, budget in budgets.items()},
-        "shapes": {m: query_shape(pairs, m, target.size) for m in budgets},
+        "shapes": {m: query_shape(target, m, budget) for m, budget in budgets.items()},
         "classes": pairs.classes,
         "vocabulary": pairs.vocabulary,
+        "split": pairs.split,
         "length": asdict(schedule.length),
         "seed": seed,
         "dtype": str(target.dtype).removeprefix("torch."),
@@ -304,6 +246,8 @@ def train_regenet(
         },
         "encoders": {m: probe(target.exact[m](*target.load(m, [rows[:8]]))) for m in MODALITIES},
     }
+    if aim is not None:
+        record["target"] = pairs.classes[aim]
     images = None
     if pairs.read_image and "image" in budgets:
         images = TrainingImages(pairs.read_image, rows, target.size, target.device, decoder=decoder)
@@ -317,12 +261,12 @@ def train_regenet(
         }
         return queries, target.labels(rows[used])
 
-    with training_job(out, KIND, record, schedule, ["model"], may_be_finished=True) as job:
+    with training_job(out, KIND, record, schedule, ["model", "split"], may_be_finished=True) as job:
         if job.finished:
             return
         order = job.remaining(shuffled(len(rows), recipe.batch_size, seed))
         with seeded(seed, target.device):
-            training = ReGeNetMethod(target, budgets, recipe)
+            training = ReGeNetMethod(target, budgets, recipe, aim)
             job.train(
                 training,
                 starmap(batch, images.batches(order)) if images else map(batch, order),

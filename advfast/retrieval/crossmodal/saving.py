@@ -3,9 +3,9 @@
 import io
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from advfast.data.images import write_png
@@ -13,7 +13,9 @@ from advfast.data.pairs import Pairs
 from advfast.ops.precision import ieee_fp32
 from advfast.ops.quantise import host_bytes
 from advfast.pictures import save_grid
-from advfast.retrieval.crossmodal.inputs import OTHER
+from advfast.retrieval.crossmodal.budgets import Budget, Replacements, Words
+from advfast.retrieval.crossmodal.inputs import OTHER, Batch
+from advfast.retrieval.crossmodal.losses import share_a_label
 from advfast.retrieval.crossmodal.results import TASKS, AttackResult, TopResults
 from advfast.retrieval.crossmodal.target import Target
 from advfast.storage import write_whole
@@ -36,58 +38,83 @@ def word_changes(pairs: Pairs, clean: Tensor, adversarial: Tensor) -> dict[str, 
 class QueryWriter:
     """Images go to `stem/<row>.png`, vectors to `stem.npz` and changed words to `stem.jsonl`."""
 
-    def __init__(self, stem: Path, pairs: Pairs, list_words: bool) -> None:
-        self.stem, self.pairs, self.list_words = stem, pairs, list_words
+    def __init__(self, stem: Path, pairs: Pairs, budget: Budget) -> None:
+        self.stem, self.pairs, self.budget = stem, pairs, budget
         self._vectors: list[tuple[np.ndarray, np.ndarray]] = []
         self._lines: list[str] = []
+        self._paths: list[Path] = []
 
-    def add(self, rows: np.ndarray, clean: Tensor, adversarial: Tensor) -> None:
-        if adversarial.dim() == 4:
+    def add(self, rows: np.ndarray, clean: Batch, adversarial: Batch) -> None:
+        if adversarial.ndim == 4:
             pixels = host_bytes(adversarial).permute(0, 2, 3, 1)
             for row, image in zip(rows, pixels.numpy(), strict=True):
-                write_png(self.stem / f"{row}.png", image)
+                write_png(path := self.stem / f"{row}.png", image)
+                self._paths.append(path)
             return
-        self._vectors.append((rows, adversarial.cpu().numpy()))
-        if self.list_words:
-            for row, *pair in zip(rows.tolist(), clean, adversarial, strict=True):
-                record = {"row": row} | word_changes(self.pairs, *pair)
-                self._lines.append(json.dumps(record, ensure_ascii=False) + "\n")
+        records: list[dict[str, Any]] = []
+        if isinstance(adversarial, Tensor):
+            self._vectors.append((rows, adversarial.cpu().numpy()))
+        if isinstance(self.budget, Replacements):
+            found = zip(
+                adversarial.tolist(), self.budget.wording.changes(clean, adversarial), strict=True
+            )
+            records = [{"text": text, "replaced": changes} for text, changes in found]
+        elif isinstance(self.budget, Words):
+            records = [word_changes(self.pairs, *x) for x in zip(clean, adversarial, strict=True)]
+        for row, record in zip(rows.tolist(), records, strict=False):
+            self._lines.append(json.dumps({"row": row} | record, ensure_ascii=False) + "\n")
 
-    def close(self) -> None:
+    def close(self) -> list[Path]:
+        """Return all the files."""
         if self._vectors:
             rows, queries = map(np.concatenate, zip(*self._vectors, strict=True))
             np.savez_compressed(content := io.BytesIO(), rows=rows, queries=queries)
-            write_whole(self.stem.with_suffix(".npz"), content.getvalue())
+            self._write(".npz", content.getvalue())
         if self._lines:
-            write_whole(self.stem.with_suffix(".jsonl"), "".join(self._lines).encode())
+            self._write(".jsonl", "".join(self._lines).encode(errors="backslashreplace"))
+        return self._paths
+
+    def _write(self, suffix: str, content: bytes) -> None:
+        write_whole(path := self.stem.with_suffix(suffix), content)
+        self._paths.append(path)
 
 
-def _shown(target: Target, modality: str, row: int, x: Tensor | None = None) -> Tensor | str:
+def _shown(target: Target, modality: str, row: int, x: Batch = None) -> Tensor | str:
     pairs = target.pairs
-    if x is None:
-        x = next(target.load(modality, [[row]]))[0]
-    if x.dim() == 3:
-        return x.cpu()
     if modality == "text" and pairs.captions:
         return pairs.captions[row]
+    (x,) = next(target.load(modality, [[row]])) if x is None else x
+    if x.dim() == 3:
+        return x.cpu()
     if modality == "text" and pairs.bag_of_words:
         return ", ".join(_words(pairs, x > 0.5))
-    return f"{modality} features of row {row}"
+    return f"{modality} {'features' if x.is_floating_point() else 'tokens'} of row {row}"
 
 
-@torch.no_grad()
 @ieee_fp32()
-def example(
-    target: Target, modality: str, row: int, x: Tensor, title: str, note: str = ""
-) -> TopResults:
-    """The top results for `x`, a query made from `row`. `note` is put before a text query."""
-    pairs, results = target.pairs, []
-    for found in target.nearest(modality, target.exact[modality](x[None]), SHOWN)[0]:
-        classes = ", ".join(pairs.classes[i] for i in pairs.labels[found].nonzero()[0])
-        relevant = bool((pairs.labels[found] & pairs.labels[row]).any())
-        results.append((_shown(target, OTHER[modality], found), classes, relevant))
-    query = _shown(target, modality, row, x)
-    return TopResults(title, f"{note}{query}" if isinstance(query, str) else query, results)
+def examples(
+    target: Target, modality: str, budget: Budget, row: int, adversarial: Batch, method: str
+) -> list[TopResults]:
+    """The top results for the query of `row`, and for `adversarial`, a batch of one."""
+    pairs, (clean,) = target.pairs, target.load(modality, [[row]])
+    change = f"values moved by ≤ {budget}"
+    if isinstance(budget, Words):
+        added, removed = word_changes(pairs, clean[0], adversarial[0]).values()
+        change = " ".join([f"+{w}" for w in added] + [f"−{w}" for w in removed])
+    elif isinstance(budget, Replacements):
+        (changes,) = budget.wording.changes(clean, adversarial)
+        change = " ".join(f"{each['old']}→{each['new']}" for each in changes)
+
+    def top(x: Batch, title: str, note: str = "") -> TopResults:
+        results = []
+        for found in target.nearest(modality, target.exact[modality](x), SHOWN)[0]:
+            classes = ", ".join(pairs.classes[i] for i in pairs.labels[found].nonzero()[0])
+            relevant = bool(share_a_label(target.labels([found]), target.labels([row])))
+            results.append((_shown(target, OTHER[modality], found), classes, relevant))
+        query = _shown(target, modality, row, x)
+        return TopResults(title, f"{note}{query}" if isinstance(query, str) else query, results)
+
+    return [top(clean, "clean query"), top(adversarial, f"after {method}", f"[{change}] ")]
 
 
 def save_top_results(path: Path, result: AttackResult) -> None:
@@ -101,4 +128,5 @@ def save_top_results(path: Path, result: AttackResult) -> None:
         for task in result.tasks
         for example in task.examples
     ]
-    save_grid(path, rows, inches=1.9)
+    widest = max(map(len, rows))  # without labels, the two sides of the database may differ
+    save_grid(path, [row + [("", "")] * (widest - len(row)) for row in rows], inches=1.9)

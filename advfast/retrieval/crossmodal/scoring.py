@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -12,11 +12,12 @@ from torch import Tensor
 
 from advfast.ops.pieces import Pieces
 from advfast.ops.precision import ieee_fp32
-from advfast.retrieval.crossmodal.budgets import Budget, Words
-from advfast.retrieval.crossmodal.inputs import chunks
-from advfast.retrieval.crossmodal.results import Row, TaskResult
-from advfast.retrieval.crossmodal.saving import QueryWriter, example, word_changes
-from advfast.retrieval.crossmodal.target import Target, batch_size_for, encode
+from advfast.retrieval.crossmodal.budgets import Budget, Replacements
+from advfast.retrieval.crossmodal.inputs import OTHER, Batch
+from advfast.retrieval.crossmodal.results import Row, Scores, TaskResult, Victim
+from advfast.retrieval.crossmodal.saving import QueryWriter, examples
+from advfast.retrieval.crossmodal.system import System
+from advfast.retrieval.crossmodal.target import Target
 from advfast.retrieval.metrics import chance_map
 from advfast.training.progress import progress_bar
 
@@ -28,54 +29,64 @@ class Trial:
     method: str
     labels: str | None
     counts: Sequence[int]
-    run: Callable[[Tensor, Tensor], Iterator[Tensor]]
+    run: Callable[[Batch, Tensor], Iterator[Batch]]
 
     @property
     def name(self) -> str:
         return f"{self.method}-{self.labels}" if self.labels else self.method
 
 
-def perceptibility(adversarial: Tensor, clean: Tensor) -> Tensor:
-    """PER of each sample: its root mean square change."""
-    return (adversarial - clean).flatten(1).square().mean(1).sqrt()
-
-
 @dataclass(frozen=True)
 class Task:
+    """Queries are made on `target`, and scored on it and on the `victims`."""
+
     target: Target
+    victims: Sequence[System]
     modality: str
     budget: Budget
     queries: np.ndarray
-    out: Path
-    progress: bool
+    aim: int | None
+    out: Path | None
+
+    @property
+    def _systems(self) -> list[System]:
+        return [self.target, *self.victims]
 
     @torch.no_grad()
     def score(self, trials: Sequence[Trial]) -> TaskResult:
         """Run and score each trial. The examples come from the first."""
-        target, modality, pairs = self.target, self.modality, self.target.pairs
-        outcomes = [self._run(trial) for trial in trials]
-        codes = encode(
-            target.exact[modality], pairs, modality, self.queries, target.size, target.device, False
-        )
-        row, attacked = int(self.queries[0]), outcomes[0][1]
-        clean, note = next(target.load(modality, [[row]]))[0], f"[values moved by ≤ {self.budget}] "
-        if isinstance(self.budget, Words):
-            added, removed = word_changes(pairs, clean, attacked).values()
-            note = f"[{' '.join([f'+{w}' for w in added] + [f'−{w}' for w in removed])}] "
+        target, modality, aim = self.target, self.modality, self.aim
+        target.prepare(self.budget.wording if isinstance(self.budget, Replacements) else None)
+        # The victims see the clean queries as they see the others: at the target's size.
+        (clean,), _ = self._run(Trial("clean", None, [1], lambda x, _: iter([x])), None)
+        outcomes = [self._run(trial, self.out) for trial in trials]
+        own, *ceilings = (None if aim is None else x.ceiling(modality, aim) for x in self._systems)
+        relevance = target.pairs.relevance
         return TaskResult(
             modality,
             str(self.budget),
             len(self.queries),
-            target.score(modality, codes, self.queries),
-            chance_map(pairs.labels[self.queries], pairs.labels[pairs.database]),
+            clean.map,
+            chance_map(relevance[self.queries], relevance[target.database[OTHER[modality]]]),
             [row for rows, _ in outcomes for row in rows],
+            examples(
+                target,
+                modality,
+                self.budget,
+                int(self.queries[0]),
+                outcomes[0][1],
+                trials[0].method,
+            ),
+            clean.recall,
+            clean.t_map,
+            own,
             [
-                example(target, modality, row, clean, "clean query"),
-                example(target, modality, row, attacked, f"after {trials[0].method}", note),
+                Victim(victim.name, victim.outputs, scores, best)
+                for victim, scores, best in zip(self.victims, clean.victims, ceilings, strict=True)
             ],
         )
 
-    def _attack(self, trial: Trial, rows: np.ndarray, x: Tensor) -> Iterator[tuple[Tensor, float]]:
+    def _attack(self, trial: Trial, rows: np.ndarray, x: Batch) -> Iterator[tuple[Batch, float]]:
         """Yield the adversarial batch at each count, with the attack's own seconds so far."""
         start, seconds = self._clock(), 0.0
         labels = (
@@ -93,46 +104,47 @@ class Task:
             torch.cuda.synchronize(self.target.device)
         return time.perf_counter()
 
-    def _run(self, trial: Trial) -> tuple[list[Row], Tensor]:
-        """The trial's rows of results, and its first adversarial query."""
+    def _run(self, trial: Trial, out: Path | None) -> tuple[list[Row], Batch]:
+        """The trial's rows of results, and its first adversarial query as a batch."""
         target, modality = self.target, self.modality
-        batches = chunks(self.queries, batch_size_for(target.pairs, modality, target.device))
-        stem = self.out / f"{modality}-{trial.name}"
-        writer = QueryWriter(stem, target.pairs, isinstance(self.budget, Words))
-        codes: list[list[Tensor]] = []  # of each piece, at each count
-        firsts: list[Tensor] = []
+        batches = target.batches(modality, self.queries)
+        writer = out and QueryWriter(out / f"{modality}-{trial.name}", target.pairs, self.budget)
+        outputs: list[list[list[Tensor]]] = []  # of each piece, at each count, for each system
+        firsts: list[Batch] = []
         totals = np.zeros((len(trial.counts), 2))
 
-        def attack(rows: np.ndarray, x: Tensor, piece: slice) -> tuple[list[Tensor], np.ndarray]:
+        def attack(rows: np.ndarray, x: Batch, piece: slice) -> np.ndarray:
             rows, x = rows[piece], x[piece]
             if not firsts and trial.counts[0] <= 10:  # the first call also sets kernels up
                 next(self._attack(trial, rows, x))
             found, sums = [], []
             for adversarial, seconds in self._attack(trial, rows, x):
                 with ieee_fp32():
-                    found.append(target.exact[modality](adversarial))
-                sums.append((perceptibility(adversarial, x).sum().item(), seconds))
-            writer.add(rows, x, adversarial)
+                    found.append([system.exact[modality](adversarial) for system in self._systems])
+                sums.append((self.budget.perceptibility(adversarial, x).sum().item(), seconds))
+            if writer:
+                writer.add(rows, x, adversarial)
             if not firsts:
-                firsts.append(adversarial[0])
-            return found, np.array(sums)
+                firsts.append(adversarial[:1])
+            outputs.append(found)
+            return np.array(sums)
 
-        pieces = Pieces()
-        with progress_bar(
-            f"{modality} queries, {trial.name}", self.progress and modality == "image"
-        ) as update:
+        pieces, title = Pieces(), f"{modality} queries, {trial.name}"
+        with progress_bar(title, target.shows_progress(modality)) as update:
             for done, (rows, x) in enumerate(
                 zip(batches, target.load(modality, batches), strict=True)
             ):
-                for found, sums in pieces(partial(attack, rows, x), len(rows)):
-                    codes.append(found)
-                    totals += sums
+                totals += sum(pieces(partial(attack, rows, x), len(rows)))
                 update((done + 1) / len(batches), f"{len(self.queries)} queries")
-        writer.close()
-        by_count = zip(*codes, strict=True)
-        scores = [target.score(modality, torch.cat(parts), self.queries) for parts in by_count]
-        means = (totals / len(self.queries)).tolist()
-        return [
-            Row(trial.method, trial.labels, count, score, *mean)
-            for count, score, mean in zip(trial.counts, scores, means, strict=True)
-        ], firsts[0]
+        if writer:
+            writer.close()
+        results, means = [], (totals / len(self.queries)).tolist()
+        for count, parts, mean in zip(trial.counts, zip(*outputs, strict=True), means, strict=True):
+            own, *others = self._scores(parts)
+            row = Row(trial.method, trial.labels, count, own.map, *mean)
+            results.append(replace(row, recall=own.recall, t_map=own.t_map, victims=others))
+        return results, firsts[0]
+
+    def _scores(self, pieces: Sequence[list[Tensor]]) -> Iterator[Scores]:
+        for system, *parts in zip(self._systems, *pieces, strict=True):
+            yield system.score(self.modality, torch.cat(parts), self.queries, self.aim)

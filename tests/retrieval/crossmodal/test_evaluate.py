@@ -9,9 +9,11 @@ from advfast.errors import InputError
 from advfast.retrieval import mean_average_precision
 from advfast.retrieval.crossmodal import Target, attack
 from advfast.retrieval.crossmodal.budgets import Box
-from advfast.retrieval.crossmodal.iterative import OBJECTIVES, iterate
+from advfast.retrieval.crossmodal.iterative import iterate
 from advfast.retrieval.crossmodal.results import Row, TaskResult
 from tests.toys import read_pixels
+
+OBJECTIVES = ("cmla", "dacm", "pgd", "dim")
 
 
 @pytest.mark.parametrize("method", OBJECTIVES)

@@ -19,10 +19,8 @@ def features(pairs):
 
 def clean_maps(model, pairs):
     target = Target(model.encoders, pairs, progress=False)
-    return [
-        target.score(m, target.exact[m](next(target.load(m, [pairs.query]))), pairs.query)
-        for m in ("image", "text")
-    ]
+    rows = pairs.query
+    return [target.score(m, target.encode(m, rows), rows).map for m in ("image", "text")]
 
 
 @pytest.mark.parametrize("method", ["dcmh", "cmhh"])

@@ -110,9 +110,7 @@ def test_stored_generators_serve_new_queries_and_budgets(encoders, pairs, target
     labels = target.infer_labels("image", x)
     assert torch.equal(labels, target.labels(pairs.query))
     assert (255 * (regenet("image", x, labels) - x)).round().abs().max() == 8
-    assert (
-        255 * (regenet("image", x, labels, Box(2 / 255, True, True)) - x)
-    ).round().abs().max() == 2
+    assert (255 * (regenet("image", x, labels, eps="2/255") - x)).round().abs().max() == 2
     for queries, given, message in [(x - 1, labels, "lie in"), (x, labels[:, :1], "multi-hot")]:
         with pytest.raises(InputError, match=message):
             regenet("image", queries, given)

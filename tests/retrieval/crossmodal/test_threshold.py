@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from advfast.errors import InputError
-from advfast.retrieval.crossmodal import Target, attack
+from advfast.retrieval.crossmodal import attack
 
 
 def test_sigmoid_outputs_take_the_threshold_that_the_error_asks_for(encoders, pairs, tmp_path):
@@ -14,7 +14,7 @@ def test_sigmoid_outputs_take_the_threshold_that_the_error_asks_for(encoders, pa
         text=lambda x: encoders.text(x).sigmoid(),
     )
     with pytest.raises(InputError, match="give a threshold"):
-        Target(sigmoid, pairs, progress=False)
+        attack("pgd", sigmoid, out=tmp_path / "c", **options)
     plain = attack("pgd", encoders, out=tmp_path / "a", **options)
     centred = attack("pgd", sigmoid, out=tmp_path / "b", threshold=0.5, **options)
     for ours, theirs in zip(centred.tasks, plain.tasks, strict=True):
