@@ -44,7 +44,7 @@ _Side = Annotated[int, Field(ge=8)]
 
 @dataclass(frozen=True)
 class Recipe:
-    """How a generator is built and trained. The defaults are those of CBLA's paper."""
+    """How a generator is built and trained. A stored run that lacks a setting has its default."""
 
     eps: Annotated[Eps, about("Budget in training, such as 10/255.")] = 10 / 255
     loss: Annotated[
@@ -67,7 +67,7 @@ class Recipe:
     ] = "unet"
     width: Annotated[Count, about("Channels in its first layer.", le=256)] = 32
     predicts: Annotated[
-        Literal["image", "scaled", "delta", "tile", "perturbation"],
+        Literal["image", "residual", "scaled", "delta", "tile", "perturbation"],
         AnyCase,
         about("What the generator outputs."),
     ] = "image"

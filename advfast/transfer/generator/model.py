@@ -11,31 +11,34 @@ from advfast.engine.fused import fused
 from advfast.models.generators import ResNetGenerator, ShallowNet, UNet
 from advfast.models.preprocessing import IMAGENET
 from advfast.ops import smooth_project
+from advfast.ops.box_blur import detail
 from advfast.ops.uploads import per_channel
 from advfast.settings.transfer import Recipe
 from advfast.shapes import Shape, Size
-from advfast.transfer.generator.tiles import Tiles, detail
+from advfast.transfer.generator.tiles import Tiles
 from advfast.user_code import OWN
 
 # A perturbation is drawn larger than the budget and then projected, since tanh never reaches its
 # bounds, and smoothing shrinks it further.
 _OVERSHOOT = {"delta": 2.0, "tile": 1.2, "perturbation": 1.2}
 _KEY_SIDE = 16
+_RESIDUAL_GAIN = 12.75  # budgets for each unit of the network's output
 
 Network = Callable[[Tensor], Tensor]
 
 
 class Generator(nn.Module):
-    """A network followed by smoothing, projection and clipping. It predicts one of five things.
+    """A network followed by smoothing, projection and clipping. It predicts one of six things.
 
-    image: the whole image, as in the paper.
+    image: the whole image, through a sigmoid or tanh.
+    residual: the whole image, as the input plus the network's output, which starts near 0.
     scaled: a perturbation that is stretched until each channel's peak is eps, as in GAP.
     perturbation: one that tanh bounds, from images in [0, 1]. It suits a user's network.
     delta: a learned pattern at three scales, plus any network's correction, which starts at 0.
     tile: the same with a small pattern that repeats.
 
     Each of several `targets` has a pattern of its own, which also tells the network the target.
-    The first three kinds get a small tile for that purpose alone.
+    The first four kinds get a small tile for that purpose alone.
 
     Where the network's output is too large, as at 299 px, a `published` one loses its top rows, as
     in its authors' code, and any other its bottom rows.
@@ -66,6 +69,8 @@ class Generator(nn.Module):
         if corrects and self.network is not None:
             for parameter in self.network.head.parameters():
                 nn.init.zeros_(parameter)
+        if self.predicts == "residual" and self.network is not None:
+            _start_near_zero(self.network)
         self.to(memory_format=torch.channels_last)
 
     def forward(
@@ -88,6 +93,9 @@ class Generator(nn.Module):
         if self.predicts == "perturbation":
             steps = _OVERSHOOT["perturbation"] * self._run(frozen, clean, *key).float().tanh()
             return smooth_project(clean + eps * steps, clean, eps, sigma=self.sigma, smooth="delta")
+        if self.predicts == "residual":
+            change = eps * _RESIDUAL_GAIN * self._run(frozen, local_contrast(clean), *key).float()
+            return smooth_project(clean + change, clean, eps, sigma=self.sigma)
         if self.predicts == "image":
             image = (UNet if self.own else self.network).image(self._run(frozen, clean, *key))
             return smooth_project(image, clean, eps, sigma=self.sigma)
@@ -142,6 +150,23 @@ class Generator(nn.Module):
             return (self.network if frozen is None else frozen)(x.contiguous())
         scores = fused(self.network, x) if frozen is None else frozen(x)
         return scores[:, :, -x.shape[2] :, : x.shape[3]] if self.published else scores
+
+
+def local_contrast(images: Tensor) -> Tensor:
+    """Mostly texture, magnified. Plain pixels would drown it in brightness and colour, and the
+    network would answer with broad tints, which the projection cuts off with their gradient."""
+    return (12 * detail(images, 9)).tanh() + 0.3 * (2 * images - 1)
+
+
+@torch.no_grad()
+def _start_near_zero(network: UNet | ResNetGenerator | ShallowNet) -> None:
+    """Within the budget, every pixel passes its gradient. Before a batch norm, larger weights
+    change nothing but how far one of Adam's steps turns them."""
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
+            layer.weight *= 0.1 if layer is network.head else 2
+            if layer is network.head and layer.bias is not None:
+                layer.bias.zero_()
 
 
 def _network(

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from advfast.ops.box_blur import detail
+
 _PHOTO_SHARE = 0.8  # of a photo's side, since its subject is seldom at the border
 _PHOTO_BLUR = 15  # pixels: what is coarser than this would only use up the budget
 
@@ -45,11 +47,6 @@ class Tiles(nn.ParameterList):
         small = F.interpolate(middle, self[0].shape[2:], mode="bilinear", antialias=True)
         found = detail(small, _PHOTO_BLUR)[0]
         self[0][slot] = found / found.std().clamp(min=1 / 255)
-
-
-def detail(images: Tensor, width: int) -> Tensor:
-    """What a box blur of this odd width removes."""
-    return images - F.avg_pool2d(images, width, 1, width // 2, count_include_pad=False)
 
 
 def random_windows(images: Tensor, side: int) -> Tensor:

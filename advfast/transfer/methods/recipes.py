@@ -43,7 +43,7 @@ RECIPES_0_3: Recipes = {
         "fast": replace(_FAST, generator="none"),
     },
 }
-RECIPES: Recipes = RECIPES_0_3
+RECIPES: Recipes = {**RECIPES_0_3, "cbla": {"paper": Recipe(predicts="residual"), "fast": _FAST}}
 SCALED = ("batch_size", "width")  # what `fast` fits to the length and the device, unless given
 DEFAULT_LENGTHS = {"paper": Length(epochs=15), "fast": Length(minutes=10)}
 _NO_VIEWS = ("loss", "views", "strength", "crop")
