@@ -37,6 +37,7 @@ Fit = Annotated[
     about("How images get a model's size. [default: crop for a folder, else resize]"),
 ]
 Iterations = Annotated[Count, Field(le=MAX_ITERATIONS)]
+FOR_TILES = ("tile", "window", "tile_lr", "chroma", "erase", "photo_start")
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 _Side = Annotated[int, Field(ge=8)]
@@ -53,7 +54,9 @@ class Recipe:
         OrCode,
         about("Of cbla; or your own, FILE.py:NAME."),
     ] = "cosine"
-    views: Annotated[Literal["sic", "none"], AnyCase, about("sic is three views.")] = "sic"
+    views: Annotated[
+        Literal["sic", "zoom", "none"], AnyCase, about("sic is three views, and zoom one.")
+    ] = "sic"
     strength: Annotated[float, about("Of the colour jitter; 1 is TTP's.", ge=0, le=1.25)] = 0.25
     crop: Annotated[
         OrNone[Annotated[Positive, Field(le=1)]], about("Least area that a view keeps, or none.")
@@ -79,10 +82,17 @@ class Recipe:
     dropout: Annotated[_Share, about("In the resnet generator.")] = 0.5
     tile: Annotated[OrNone[_Side], about("Side of the pattern; none is the image's.")] = None
     window: Annotated[OrNone[_Side], about("Side of the part that a step sees, or none.")] = None
+    tile_lr: Annotated[Positive, about("Learning rate of a tile.")] = 0.07
+    chroma: Annotated[_Share, about("A tile's steps in colour, beside those in brightness.")] = 0.5
+    erase: Annotated[bool, about("Beside a tile, learn to erase the image's texture.")] = False
+    photo_start: Annotated[
+        bool, about("Start a tile from the training image that is most like its target.")
+    ] = False
 
     def record(self) -> dict[str, Any]:
-        """As stored. Studies name their runs by it, so unused sizes stay out."""
-        return {k: v for k, v in asdict(self).items() if v or k not in ("tile", "window")}
+        """As stored. Studies name their runs by it, so what is unused stays out."""
+        unused = {key for key in FOR_TILES if getattr(self, key) == getattr(Recipe, key)}
+        return {key: value for key, value in asdict(self).items() if key not in unused}
 
 
 RecipeChanges = changes_to(Recipe)

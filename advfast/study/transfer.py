@@ -225,10 +225,9 @@ class _Study:
             if not (run / WEIGHTS).exists():
                 # So that an unfit victim wastes no training.
                 self.scorer.clean_pass(self.scorer.source.shape_for(model.shape))
-                settings = TrainSettings.of(cell.options | dict(
-                    target=_classes(cell.target), out=run, seed=cell.seed, device=self.device,
-                    surrogate=model, progress=self.progress,
-                ))  # fmt: skip
+                call = {"target": _classes(cell.target), "out": run, "seed": cell.seed}
+                call |= {"device": self.device, "surrogate": model, "progress": self.progress}
+                settings = TrainSettings.of(cell.options | call)
                 train_chosen(self._choice(cell.method, cell.options), settings)
             yield run
             epochs = sorted(int(path.name.partition("-")[2]) for path in run.glob("epoch-*"))

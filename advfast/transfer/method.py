@@ -21,7 +21,8 @@ from advfast.transfer.generator.tiles import random_windows
 
 # Without weight decay, tanh saturates early and the pattern stays the first texture that it found.
 _PATTERN: dict[str, Any] = {"lr": 0.25, "betas": (0.0, 0.99), "weight_decay": 0.15, "eps": 1e-12}
-_TILE = _PATTERN | {"lr": 0.07, "weight_decay": 0.3}
+_TILE = _PATTERN | {"weight_decay": 0.3}
+_ERASER: dict[str, Any] = {"lr": 0.02, "betas": (0.9, 0.999)}
 # A network that joins a tile from the start also keeps it on its first texture.
 _TILE_ALONE = 0.3
 
@@ -72,7 +73,7 @@ class GeneratorMethod(Method):
             self.surrogate = on_windows(surrogate, recipe.window)
         self.target = target[0] if isinstance(target, list) else target
         self.targets = torch.tensor(target, device=device) if several else None
-        pattern = dict(_TILE if recipe.predicts == "tile" else _PATTERN)
+        pattern = _TILE | {"lr": recipe.tile_lr} if recipe.predicts == "tile" else dict(_PATTERN)
         if self.targets is not None:
             # Adam moves a pattern that few batches hold by the root of their share.
             pattern["weight_decay"] *= min(recipe.batch_size / len(self.targets), 1) ** 0.5
@@ -80,6 +81,8 @@ class GeneratorMethod(Method):
             {"params": generator.network.parameters() if generator.network else []},
             {"params": generator.patterns.parameters(), **pattern},
         ]
+        if generator.eraser:
+            groups.append({"params": generator.eraser.parameters(), **_ERASER})
         self.optimizers: Sequence[Optimizer] = [
             AdamW(groups, recipe.lr, recipe.betas, weight_decay=0, fused=True)
         ]

@@ -28,9 +28,10 @@ from advfast.training.progress import announce
 from advfast.training.run import check_unused, settings_so_far
 from advfast.transfer.attacks.trained import KIND, Attack
 from advfast.transfer.generator.model import Generator
-from advfast.transfer.generator.photos import start_from_photos
+from advfast.transfer.generator.photos import start_from_photos, start_from_training
+from advfast.transfer.generator.tiles import Tiles
 from advfast.transfer.method import GeneratorMethod
-from advfast.transfer.methods.fitting import asked, begun_with, fitted, resumed
+from advfast.transfer.methods.fitting import asked, begun_with, fitted, planned_samples, resumed
 from advfast.transfer.methods.inputs import extra_inputs
 from advfast.transfer.methods.own import install
 from advfast.transfer.methods.recipes import Choice, choose_recipe
@@ -83,13 +84,16 @@ def train_chosen(choice: Choice, settings: TrainSettings) -> Attack:
     starts, examples, labels = extra_inputs(
         choice, data.whole(), data, photos, targets, model.classes
     )
-    notes = [f"{len(targets)} targets"] * (len(targets) > 1) + ["from photos"] * bool(starts)
     stored = settings_so_far(out)
     held = held_back.held_count(len(data))
     held = stored["data"].get("held_back", 0) if stored.get("data") else held
     kept, checked = held_back.split(len(data), min(held, len(data) - 1))
     fresh = fitted(choice, len(kept), len(targets), settings.accumulate, where)
     recipe = resumed(stored, choice) or fresh
+    aims = [target for target in targets if target is not None]
+    searches = recipe.photo_start and bool(aims) and not starts
+    notes = [f"{len(targets)} targets"] * (len(targets) > 1)
+    notes += ["from photos"] * bool(starts) + ["from a training photo"] * searches
     described = describe(model) | probed(model, where)
     if stored.get("surrogate", {}).get("fingerprint") == model.parameters_fingerprint:
         described["fingerprint"] = model.parameters_fingerprint  # the probe covers the buffers
@@ -144,8 +148,11 @@ def train_chosen(choice: Choice, settings: TrainSettings) -> Attack:
         if choice.code:
             record["code"] = install(choice.code, generator, model.classes, where)
         generator.to(where)
-        if starts:
-            start_from_photos(generator, starts, targets, model, where)
+        if isinstance(tiles := generator.patterns, Tiles) and starts:
+            start_from_photos(tiles, starts, aims, model, where)
+        elif isinstance(tiles, Tiles) and searches and not stored:
+            samples = planned_samples(choice.length, len(kept), len(targets), where)
+            start_from_training(tiles, parts[-1], aims, model, where, samples)
         training = choice.kind(generator, model, record["target"], recipe)
         training.own_loss = choice.code.get("loss")
         with training_job(out, KIND, record, schedule, _NAMES) as job:

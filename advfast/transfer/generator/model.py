@@ -15,6 +15,7 @@ from advfast.ops.box_blur import detail
 from advfast.ops.uploads import per_channel
 from advfast.settings.transfer import Recipe
 from advfast.shapes import Shape, Size
+from advfast.transfer.generator.eraser import Eraser
 from advfast.transfer.generator.tiles import Tiles
 from advfast.user_code import OWN
 
@@ -35,7 +36,7 @@ class Generator(nn.Module):
     scaled: a perturbation that is stretched until each channel's peak is eps, as in GAP.
     perturbation: one that tanh bounds, from images in [0, 1]. It suits a user's network.
     delta: a learned pattern at three scales, plus any network's correction, which starts at 0.
-    tile: the same with a small pattern that repeats.
+    tile: the same with a small pattern that repeats, and any `Eraser`.
 
     Each of several `targets` has a pattern of its own, which also tells the network the target.
     The first four kinds get a small tile for that purpose alone.
@@ -55,14 +56,15 @@ class Generator(nn.Module):
         inputs = channels * (3 if self.predicts == "tile" else 2 if corrects or keyed else 1)
         self.network: Any = _network(recipe, inputs, channels)
         self.inputs, self.patterns = inputs, nn.ParameterList()
-        self.published = published
+        self.eraser, self.published = Eraser() if recipe.erase else None, published
         if published and isinstance(self.network, ResNetGenerator):
             self.network.crops = False
         if self.predicts == "delta":
             scales = [[max(side >> level, 1) for side in sides] for level in range(3)]
             self.patterns.extend(torch.zeros(targets, channels, *scale) for scale in scales)
         elif self.predicts == "tile":
-            self.patterns = Tiles(targets, min(recipe.tile or max(sides), max(sides)), channels)
+            side = min(recipe.tile or max(sides), max(sides))
+            self.patterns = Tiles(targets, side, channels, recipe.chroma)
         elif keyed:
             self.patterns = Tiles(targets, _KEY_SIDE, channels)
             nn.init.normal_(self.patterns[0])
@@ -140,7 +142,7 @@ class Generator(nn.Module):
             # Texture as faint as the budget can be erased, so the network sees it magnified.
             texture = (detail(clean, 3) / eps).tanh()
             steps = steps + self._run(frozen, 2 * clean - 1, texture, pattern.detach())
-        return eps * steps
+        return eps * steps + self.eraser(clean) if self.eraser else eps * steps
 
     def _run(self, frozen: Network | None, x: Tensor, *others: Tensor) -> Tensor:
         if others:

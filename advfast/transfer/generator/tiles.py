@@ -9,14 +9,15 @@ from torch import Tensor, nn
 from advfast.ops.box_blur import detail
 
 _PHOTO_SHARE = 0.8  # of a photo's side, since its subject is seldom at the border
-_PHOTO_BLUR = 15  # pixels: what is coarser than this would only use up the budget
+_PHOTO_BLUR = 25  # pixels: what is coarser than this would only use up the budget
 
 
 class Tiles(nn.ParameterList):
     """One tile for each target, as the sum of a full-size and a half-size layer."""
 
-    def __init__(self, targets: int, side: int, channels: int = 3) -> None:
+    def __init__(self, targets: int, side: int, channels: int = 3, chroma: float = 0.5) -> None:
         super().__init__(torch.zeros(targets, channels, n, n) for n in (side, -(-side // 2)))
+        self.chroma = chroma
 
     def over(self, images: Tensor, slots: int | Tensor, *, shifted: bool = False) -> Tensor:
         """The tiles of `slots` repeated to the images' size, in (-1, 1), from random offsets if
@@ -31,7 +32,8 @@ class Tiles(nn.ParameterList):
         doubled = F.interpolate(wrapped, scale_factor=2, mode="bilinear")
         scores = fine + doubled[:, :, 2 : 2 + side, 2 : 2 + side]
         # Steps in brightness are made longer than steps in colour, which find textures, not shapes.
-        tiles = (0.5 * scores + 0.5 / fine.shape[1] ** 0.5 * scores.sum(1, keepdim=True)).tanh()
+        grey = (0.5 + 0.5 * fine.shape[1] ** 0.5 - self.chroma) * scores.mean(1, keepdim=True)
+        tiles = (self.chroma * scores + grey).tanh()
         if isinstance(slots, Tensor):
             tiles = tiles.index_select(0, slots)
         if shifted:

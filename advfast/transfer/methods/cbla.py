@@ -1,4 +1,4 @@
-"""CBLA: a generator trained so that three views of its output point at the target class."""
+"""CBLA: a generator trained so that views of its output point at the target class."""
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +9,7 @@ from advfast.ops.checks import can_read
 from advfast.ops.sample_views import COLUMNS
 from advfast.training.method import Progress
 from advfast.transfer.method import GeneratorMethod, Loss, cross_entropy, log_odds_against, per_row
+from advfast.transfer.zoom import zoomed
 
 LOSSES: dict[str, Loss] = {
     "cosine": cosine_loss,
@@ -28,6 +29,8 @@ class Cbla(GeneratorMethod):
         clean = self.shown(batch, progress)
         slots = self.slots(clean)
         adversarial = self.generated(clean, slots)
+        if self.recipe.views == "zoom":
+            adversarial = zoomed(adversarial)
         logits = (self._on_views if self.recipe.views == "sic" else self.surrogate)(adversarial)
         mean = self.aimed(self._criterion, logits, clean, slots)
         return len(logits) // len(clean) * mean  # the sum of each view's mean

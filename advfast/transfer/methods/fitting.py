@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from advfast.settings.training import Length
 from advfast.settings.transfer import Recipe
 from advfast.training import ranks
 from advfast.transfer.methods.recipes import SCALED, Choice, stored_recipe
@@ -17,21 +18,25 @@ _STEPS_PER_IMAGE = 400  # in a batch: batch and steps then both grow with the ro
 _MOST_IMAGES = {"cpu": 32, "gpu": 96}  # in a batch, for each rank
 
 
+def planned_samples(length: Length, images: int, targets: int, device: torch.device) -> float:
+    """About how many `fast` trains on."""
+    if length.steps:
+        return targets * length.steps**2 / _STEPS_PER_IMAGE
+    if length.epochs:
+        return length.epochs * images
+    on_cpu = device.type == "cpu"
+    (rate,) = ranks.largest(_PER_THREAD * torch.get_num_threads() if on_cpu else _PER_GPU)
+    return (length.minutes or 0) * rate * ranks.count()
+
+
 def fitted(
     choice: Choice, images: int, targets: int, accumulate: int, device: torch.device
 ) -> Recipe:
     """In `fast`, more work gets a larger batch and a wider network, unless the user set them."""
-    recipe, changes, length = choice.recipe, choice.changes, choice.length
+    recipe, changes = choice.recipe, choice.changes
     if choice.name != "fast":
         return recipe
-    on_cpu = device.type == "cpu"
-    if length.steps:
-        work = targets * length.steps**2 / _STEPS_PER_IMAGE
-    elif length.epochs:
-        work = length.epochs * images
-    else:
-        (rate,) = ranks.largest(_PER_THREAD * torch.get_num_threads() if on_cpu else _PER_GPU)
-        work = (length.minutes or 0) * rate * ranks.count()
+    on_cpu, work = device.type == "cpu", planned_samples(choice.length, images, targets, device)
     each = max(round((work / targets / _STEPS_PER_IMAGE) ** 0.5), recipe.batch_size)
     batch = min(each * targets, _MOST_IMAGES["cpu" if on_cpu else "gpu"] * ranks.count())
     # The C++ layers, like tensor cores, take 16 channels at a time.

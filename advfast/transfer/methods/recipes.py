@@ -6,12 +6,12 @@ from typing import Any
 
 from advfast.errors import InputError
 from advfast.settings.training import Length
-from advfast.settings.transfer import MethodSettings, Recipe, RecipeChanges
+from advfast.settings.transfer import FOR_TILES, MethodSettings, Recipe, RecipeChanges
 from advfast.transfer.method import GeneratorMethod
 from advfast.transfer.methods.registry import METHODS
 from advfast.user_code import OWN, name_of, resolved
 
-_FAST = Recipe(
+_FAST_0_3 = Recipe(
     eps=16 / 255,
     strength=0.5,
     crop=0.4,
@@ -33,17 +33,22 @@ _TTP = replace(_CDA, sigma=1.0, strength=1.0, crop=0.08)
 Recipes = Mapping[str, Mapping[str, Recipe]]
 # A study that advfast 0.3 began is named by these, and goes on with them.
 RECIPES_0_3: Recipes = {
-    "cbla": {"paper": Recipe(), "fast": _FAST},
-    "gap": {"paper": replace(_CDA, predicts="scaled", dropout=0.0), "fast": _FAST},
-    "cda": {"paper": _CDA, "fast": _FAST},
-    "ttp": {"paper": _TTP, "fast": _FAST},
-    "m3d": {"paper": _TTP, "fast": _FAST},
+    "cbla": {"paper": Recipe(), "fast": _FAST_0_3},
+    "gap": {"paper": replace(_CDA, predicts="scaled", dropout=0.0), "fast": _FAST_0_3},
+    "cda": {"paper": _CDA, "fast": _FAST_0_3},
+    "ttp": {"paper": _TTP, "fast": _FAST_0_3},
+    "m3d": {"paper": _TTP, "fast": _FAST_0_3},
     "pattern": {
         "paper": Recipe(generator="none", predicts="delta", decay=True),
-        "fast": replace(_FAST, generator="none"),
+        "fast": replace(_FAST_0_3, generator="none"),
     },
 }
-RECIPES: Recipes = {**RECIPES_0_3, "cbla": {"paper": Recipe(predicts="residual"), "fast": _FAST}}
+_FAST = replace(_FAST_0_3, views="zoom", tile_lr=0.05, chroma=0.7, erase=True, photo_start=True)
+RECIPES: Recipes = {
+    **{method: {**named, "fast": _FAST} for method, named in RECIPES_0_3.items()},
+    "cbla": {"paper": Recipe(predicts="residual"), "fast": _FAST},
+    "pattern": {**RECIPES_0_3["pattern"], "fast": replace(_FAST, generator="none", erase=False)},
+}
 SCALED = ("batch_size", "width")  # what `fast` fits to the length and the device, unless given
 DEFAULT_LENGTHS = {"paper": Length(epochs=15), "fast": Length(minutes=10)}
 _NO_VIEWS = ("loss", "views", "strength", "crop")
@@ -118,11 +123,13 @@ def choose_recipe(given: Any, options: Mapping[str, Any], recipes: Recipes = REC
     if unknown := changes.keys() - base.keys():
         raise InputError(f"unknown setting {min(unknown)!r}: {method} has {', '.join(base)}")
     if changes.get("predicts", recipe.predicts) != "tile":
-        if changes.get("window") or changes.get("tile"):
-            raise InputError('tile and window are for predicts="tile"')
-        recipe = replace(recipe, tile=None, window=None)
+        if given := [key for key in FOR_TILES if changes.get(key)]:
+            raise InputError(f'{given[0]} is for predicts="tile"')
+        recipe = replace(recipe, **{key: getattr(Recipe, key) for key in FOR_TILES})
     if name == "paper" and "generator" in changes:  # each network has its published width
         recipe = replace(recipe, width=64 if changes["generator"] == "resnet" else 32)
+    if changes.keys() & {"strength", "crop"}:  # only those views have them
+        recipe = replace(recipe, views="sic")
     recipe = replace(recipe, **changes)
     if recipe.generator == "none" and recipe.predicts not in ("delta", "tile"):
         raise InputError("a generator with no network is the method `pattern`")
