@@ -24,9 +24,10 @@ from advfast.data.pairs import Pairs
 from advfast.errors import InputError
 from advfast.retrieval.crossmodal import Encoders, ReGeNet, Target
 from advfast.retrieval.crossmodal.budgets import Budget, make_budget
+from advfast.retrieval.crossmodal.fast import FastTraining
 from advfast.retrieval.crossmodal.inputs import MODALITIES
 from advfast.retrieval.crossmodal.iterative import iterate
-from advfast.retrieval.crossmodal.regenet import ReGeNetMethod, train_regenet
+from advfast.retrieval.crossmodal.regenet import train_regenet
 from advfast.settings.retrieval import ReGeNetRecipe
 from advfast.settings.training import Length, LoopSettings
 from advfast.training.hardware import pick_device
@@ -91,13 +92,13 @@ def regenet_step(
         """Without a compiler, it is advfast's."""
         precision = "fp32" if form and form.dtype is torch.float32 else "auto"
         target, budgets = _attacked(model, batch, size, where, precision)
-        method, rows = ReGeNetMethod(target, budgets, ReGeNetRecipe()), target.pairs.query
+        method, rows = FastTraining(target, budgets, ReGeNetRecipe()), target.pairs.query
         inputs = {m: next(target.load(m, [rows])) for m in MODALITIES}, target.labels(rows)
         if not (compiler and form):
             return fastest_step(method, inputs)
-        unfreeze(target.fast["image"], compiler, form)
-        for network in (method.model.generators["image"], method.critics["image"]):
-            vars(network)["forward"] = compiler(network.forward)
+        unfreeze(method.encoders["image"], compiler, form)
+        network = method.model.generators["image"]
+        vars(network)["forward"] = compiler(network.forward)
         return reference_step(method, inputs)
 
     contenders: Contenders = {"advfast": make, **network_baselines(where, make)}

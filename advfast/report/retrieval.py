@@ -27,7 +27,9 @@ _LEADING = ("method", "labels", "iterations")
 
 def _about(result: AttackResult) -> str:
     own = "; only a query's own pair is relevant" * (result.relevance == "pair")
-    return f"{result.model}; {_OUTPUTS[result.outputs]}; tie-averaged MAP{own}"
+    generated = any(row.method == "regenet" for task in result.tasks for row in task.rows)
+    recipe = f"; ReGeNet's recipe is {result.recipe}" * generated
+    return f"{result.model}; {_OUTPUTS[result.outputs]}; tie-averaged MAP{own}{recipe}"
 
 
 def _title(result: AttackResult, task: TaskResult) -> str:

@@ -12,6 +12,7 @@ from advfast.settings.base import (
     Commas,
     Count,
     Fraction,
+    OrNone,
     Settings,
     about,
     as_python,
@@ -61,13 +62,18 @@ class TrainHashingSettings(_RunSettings, HashingSettings):
 class ReGeNetRecipe:
     """How ReGeNet is built and trained."""
 
-    label_network: Annotated[bool, about("Guide the generators by a decoy label.")] = True
-    gcn: Annotated[bool, about("Train with the GCN, which needs the label network.")] = True
+    recipe: Annotated[
+        Literal["fast", "paper"], AnyCase, about("Of ReGeNet: advfast's own, or the paper's.")
+    ] = "fast"
     decoys: Annotated[Count, about("Classes that queries are steered to.", le=64)] = 2
-    width: Annotated[Count, about("Channels of the image generator.", le=256)] = 32
-    depth: Annotated[Count, about("Its residual blocks.", le=32)] = 2
-    gamma: Annotated[float, about("The paper's γ, a weight in the loss.", ge=0)] = 1.0
-    phi: Annotated[float, about("The paper's φ, a weight in the loss.", ge=0)] = 0.01
+    width: Annotated[Count, about("Channels of the image generator.", le=256)] = 16
+    tile: Annotated[Count, about("fast: the side of the pattern that repeats.", ge=2)] = 48
+    window: Annotated[OrNone[Count], about("fast: train on parts of this side, or none.")] = 128
+    label_network: Annotated[bool, about("paper: guide the generators by a decoy label.")] = True
+    gcn: Annotated[bool, about("paper: train with the GCN, which needs the label network.")] = True
+    depth: Annotated[Count, about("paper: the image generator's residual blocks.", le=32)] = 2
+    gamma: Annotated[float, about("paper: γ, a weight in the loss.", ge=0)] = 1.0
+    phi: Annotated[float, about("paper: φ, a weight in the loss.", ge=0)] = 0.01
     batch_size: Annotated[Count, about(BATCH_SIZE, le=65_536)] = 8
 
 

@@ -80,10 +80,12 @@ def run_retrieval(
             key = digest([digest(model / WEIGHTS), decisive(attack)])
             run = out / "runs" / f"{stem}-{slug(name)}-{key[:10]}"
             announce(run.name, progress)
+            # The papers' tables, and the names of stored runs, are of this recipe.
+            recipe = {"recipe": "paper"} if "regenet" in attack.methods else {}
             if not (run / RESULTS).exists():
                 crossmodal.attack(
                     attack.methods, model, data=root / data.path, out=run, seed=seed, device=device,
-                    progress=progress, **attack.given(QuerySettings),
+                    progress=progress, **recipe | attack.given(QuerySettings),
                 )  # fmt: skip
             parts.append(run)
     return parts

@@ -10,8 +10,8 @@ from advfast.data.pairs import Pairs
 from advfast.models.classifier import Classifier, FrozenClassifier
 from advfast.retrieval.crossmodal import Encoders, Target, hashing
 from advfast.retrieval.crossmodal.budgets import make_budget
-from advfast.retrieval.crossmodal.regenet import ReGeNetMethod
-from advfast.settings.retrieval import ReGeNetRecipe
+from advfast.retrieval.crossmodal.regenet import TRAININGS
+from advfast.retrieval.crossmodal.regenet import choose_recipe as regenet_recipe
 from advfast.training.graphs import CudaGraphs
 from advfast.training.loop import updater
 from advfast.training.stepper import GpuStepper, Stepper
@@ -64,7 +64,7 @@ def transfer(name, recipe, device, dtype=torch.float32, target=1, model=None, **
     return method, batch
 
 
-def regenet(words, device, dtype=torch.float32):
+def regenet(recipe, words, device, dtype=torch.float32):
     encoders, data = Encoders(network(), nn.Linear(WORDS, CLASSES), SIZE), pairs()
     precision = "fp32" if dtype is torch.float32 else "bf16"
     target = Target(encoders, data, device=device, precision=precision, progress=False)
@@ -73,7 +73,8 @@ def regenet(words, device, dtype=torch.float32):
     def batch(device):
         return {"image": images(device), "text": _bits(WORDS, device).float()}, _bits(3, device)
 
-    return ReGeNetMethod(target, budgets, ReGeNetRecipe(width=2, depth=1)), batch
+    changes = {"depth": 1} if recipe == "paper" else {"tile": 8, "window": 20}
+    return TRAININGS[recipe](target, budgets, regenet_recipe({"width": 2, **changes})), batch
 
 
 def hashed(name, device, dtype=torch.float32):
@@ -92,8 +93,9 @@ CASES = {
     "cbla-fast-targets": partial(transfer, "cbla", "fast", target=[2, 0, 1], tile=12, window=16),
     "pattern-fast": partial(transfer, "pattern", "fast"),
     "cbla-untargeted": partial(transfer, "cbla", "paper", target=None),
-    "regenet": partial(regenet, None),
-    "regenet-words": partial(regenet, 2),
+    "regenet": partial(regenet, "paper", None),
+    "regenet-fast": partial(regenet, "fast", 2),
+    "regenet-words": partial(regenet, "paper", 2),
     "dcmh": partial(hashed, "dcmh"),
     "cmhh": partial(hashed, "cmhh"),
 }

@@ -11,7 +11,7 @@ from torch import nn
 
 from advfast.data.pairs import Pairs
 from advfast.errors import InputError
-from advfast.retrieval.crossmodal import Encoders, ReGeNet, attack, regenet
+from advfast.retrieval.crossmodal import Encoders, ReGeNet, attack, paper
 from advfast.retrieval.crossmodal.scoring import Task
 from tests.training.toy_job import Crash, crashing, weights
 
@@ -91,8 +91,10 @@ def descend(out, **options):
     def sgd(groups, *_, **__):
         return torch.optim.SGD(groups, 0.25)
 
-    with patch.object(regenet, "AdamW", sgd), patch.object(regenet, "Adam", sgd):
-        short(out, "regenet", pixels=False, steps=2, eps=0.5, text_eps=0.5, **options)
+    with patch.object(paper, "AdamW", sgd), patch.object(paper, "Adam", sgd):
+        short(
+            out, "regenet", recipe="paper", pixels=False, steps=2, eps=0.5, text_eps=0.5, **options
+        )
 
 
 @pytest.mark.slow

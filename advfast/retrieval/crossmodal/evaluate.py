@@ -115,6 +115,8 @@ def _scored(
         aimed = None if plan.aim is None else target.pairs.classes[plan.aim]
         relevance = "label" if target.pairs.classes else "pair"
         result = AttackResult(target.name, tasks, target.outputs, relevance, aimed)
+        if regenet:
+            result = replace(result, recipe=regenet.recipe.recipe)
         if save:
             save(result)
     if out and ranks.is_first():

@@ -5,9 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from advfast.engine.frozen import freeze
 from advfast.errors import InputError
+from advfast.ops import smooth_project
 from advfast.ops.precision import autocast
 from advfast.retrieval.crossmodal import networks
 from advfast.retrieval.crossmodal.budgets import Box, Budget, Replacements, box, stored_budget
@@ -40,11 +43,29 @@ class Generators(nn.Module):
         slots = len(self.decoys.chosen) + classes if guided else 1
         self.generators = nn.ModuleDict()
         for modality, shape in shapes.items():
-            self.generators[modality] = (
-                networks.VectorGenerator(shape[0], slots)
-                if len(shape) == 1
-                else networks.ImageGenerator(shape[1], recipe.width, recipe.depth, slots)
-            )
+            if len(shape) == 1:
+                generator: nn.Module = networks.VectorGenerator(shape[0], slots)
+            elif recipe.recipe == "paper":
+                generator = networks.ImageGenerator(shape[1], recipe.width, recipe.depth, slots)
+            else:
+                side, tiles = min(recipe.tile, shape[1]), max(len(self.decoys.chosen), 1)
+                generator = networks.TileGenerator(side, recipe.width, tiles)
+            self.generators[modality] = generator
+
+    def adversarial(
+        self, modality: str, budget: Budget, x: Batch, labels: Tensor, dtype: torch.dtype
+    ) -> tuple[Batch, Tensor]:
+        """The queries, and the generator's output that they are made from."""
+        generator = self.generators[modality]
+        if isinstance(generator, networks.TileGenerator):
+            assert isinstance(budget, Box)
+            slots = F.pad(self.decoys(labels)[1], (0, 1)).argmax(1)  # the first, if it has none
+            steps = generator(x, slots, budget.eps, dtype)
+            return smooth_project(x.add(steps, alpha=budget.eps), x, budget.eps, sigma=None), steps
+        seen, (_, guide, slots) = budget.seen(x).to(labels.device), self.guidance(labels)
+        with autocast_images(seen, dtype):
+            scores, _ = generator(seen, guide, slots)
+        return budget.from_scores(x, scores), scores
 
     def guidance(self, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The adversarial label, its feature, and the weights of the patterns."""
@@ -89,7 +110,8 @@ class ReGeNet:
         self.folder, self.device = Path(folder), pick_device(device)
         self.dtype = pick_dtype(self.device, precision)
         with open_run(self.folder, KIND) as (stored, weights), torch.random.fork_rng([]):
-            self.recipe = ReGeNetRecipe(**ReGeNetChanges.of(stored["settings"]).given())
+            changes = ReGeNetChanges.of({"recipe": "paper", **stored["settings"]})
+            self.recipe = ReGeNetRecipe(**changes.given())
             self.shapes: dict[str, list[int]] = stored["shapes"]
             self.classes: list[str] = stored["classes"]
             self.vocabulary: list[str] | None = stored["vocabulary"]
@@ -100,6 +122,9 @@ class ReGeNet:
             self.model = Generators(self.recipe, self.shapes, len(self.classes), aim)
             self.model.load_state_dict(weights)
         channels_last(self.model.to(self.device).eval())
+        for generator in self.model.generators.values():
+            if isinstance(generator, networks.TileGenerator):
+                generator.network = freeze(generator.network, dtype=self.dtype)
 
     @property
     def text_input(self) -> str:
@@ -149,14 +174,13 @@ class ReGeNet:
 
     @torch.no_grad()
     def within(self, budget: Budget, modality: str, x: Batch, labels: Tensor) -> Batch:
-        seen, labels = budget.seen(x).to(self.device), multi_hot(labels)
-        self.check_fits(modality, list(seen.shape[1:]), budget)
+        shape = self.shapes[modality] if isinstance(budget, Replacements) else list(x.shape[1:])
+        self.check_fits(modality, shape, budget)
+        labels = multi_hot(labels).to(self.device) > 0
         if labels.shape != (len(x), len(self.classes)):
             raise InputError(f"labels must be multi-hot, {(len(x), len(self.classes))}")
-        _, guide, slots = self.model.guidance(labels.to(self.device) > 0)
-        with autocast_images(seen, self.dtype):
-            scores, _ = self.model.generators[modality](seen, guide, slots)
-        return budget.as_saved(budget.from_scores(x, scores), x)
+        found, _ = self.model.adversarial(modality, budget, x, labels, self.dtype)
+        return budget.as_saved(found, x)
 
     def check_fits(self, modality: str, shape: list[int], budget: Budget | None) -> None:
         if modality in self.budgets and type(budget) is not type(self.budgets[modality]):

@@ -7,10 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from advfast.engine.fused import fused
+from advfast.models.generators import ShallowNet
+from advfast.ops.precision import autocast
 from advfast.training.method import Progress, ramp
+from advfast.transfer.generator.tiles import Tiles, detail
 
 LABEL_FEATURES, _HIDDEN = 64, 256
 _SHARPEST = 6.0
+_OVERSHOOT = 1.2  # since tanh never reaches its bounds
 
 
 def mlp(*widths: int) -> nn.Sequential:
@@ -79,6 +84,29 @@ def sharpen(model: nn.Module, progress: Progress) -> None:
     for module in model.modules():
         if isinstance(module, ImageGenerator):
             module.sharpness.fill_(_SHARPEST ** ramp(progress, 0.5, 1))
+
+
+class TileGenerator(nn.Module):
+    """A small tile that repeats, less the image's own fine texture, plus a network's correction.
+
+    It returns steps in units of the budget, which are still to be projected.
+    """
+
+    def __init__(self, side: int, width: int, slots: int) -> None:
+        super().__init__()
+        self.tiles, self.erasing = Tiles(slots, side), nn.Parameter(torch.ones(()))
+        self.network: Any = ShallowNet(width, inputs=9)
+        for parameter in self.network.head.parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, x: Tensor, slots: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+        # A window may lie anywhere on the tiles.
+        pattern = self.tiles.over(x, slots, shifted=self.training)
+        texture = detail(x, 3) / eps
+        seen = torch.cat([2 * x - 1, texture.tanh(), pattern.detach().expand_as(x)], dim=1)
+        with autocast(x.device, dtype):
+            correction = fused(self.network, seen.contiguous(memory_format=torch.channels_last))
+        return _OVERSHOOT * pattern - self.erasing * texture + correction
 
 
 class VectorGenerator(nn.Module):

@@ -99,6 +99,7 @@ class AttackResult:
     outputs: str = "codes"
     relevance: str = "label"  # or "pair"
     target: str | None = None
+    recipe: str = "paper"  # of ReGeNet, if it is a row
 
     def as_dict(self) -> dict[str, Any]:
         return as_stored(self)

@@ -9,7 +9,7 @@ from torch import Tensor
 from advfast.data.pairs import Pairs
 from advfast.errors import InputError
 from advfast.models.classifier import FrozenClassifier
-from advfast.retrieval.crossmodal.encoders import Encoders
+from advfast.retrieval.crossmodal.encoders import Encoder, Encoders
 from advfast.retrieval.crossmodal.inputs import MODALITIES, Batch
 from advfast.retrieval.crossmodal.system import System
 from advfast.retrieval.crossmodal.wording import Wording
@@ -71,6 +71,13 @@ class Target(System):
         found = self._train_outputs.items()
         return {m: outputs.square().mean().sqrt().clamp(min=1e-18) for m, outputs in found}
 
+    def typical_image(self, column: int) -> Tensor:
+        """The training image of a class that points most nearly at that class's texts."""
+        own, texts = self.train_labels[:, column], self.train_codes["text"]
+        lead = (own / own.sum().clamp(min=1)) @ texts - texts.mean(0)
+        best = (self._train_outputs["image"] @ lead).masked_fill(~own, -torch.inf).argmax()
+        return next(self.load("image", [[self._known[int(best)]]]))[0]
+
     def prepare(self, wording: Wording | None = None) -> None:
         """Encode now what attacks need, so that none is timed or recorded with that."""
         _ = self.train_codes, self._scale, wording and self.word_codes(wording)
@@ -92,9 +99,11 @@ class Target(System):
                 f" or leave {modality} out of the modalities"
             )
 
-    def relaxed(self, modality: str, x: Batch, softness: float = 1.0) -> Tensor:
+    def relaxed(
+        self, modality: str, x: Batch, softness: float = 1.0, encoder: Encoder | None = None
+    ) -> Tensor:
         """Differentiable codes in (-1, 1). Scaling keeps tanh from saturating for any encoder."""
-        outputs = self.through(self.fast[modality], x)
+        outputs = self.through(self.fast[modality] if encoder is None else encoder, x)
         if self.outputs == "embeddings":
             return self.hard(outputs) / max(softness, 1)
         scaled = outputs / (softness * self._scale[modality])

@@ -9,11 +9,10 @@ from advfast.retrieval.crossmodal import hashing
 from advfast.retrieval.crossmodal.generators import ReGeNet
 from advfast.retrieval.crossmodal.opening import open_pairs
 from advfast.retrieval.crossmodal.plan import Plan, make_plan
-from advfast.retrieval.crossmodal.regenet import train_regenet
+from advfast.retrieval.crossmodal.regenet import choose_recipe, train_regenet
 from advfast.settings.base import keywords
 from advfast.settings.retrieval import (
     ReGeNetChanges,
-    ReGeNetRecipe,
     TrainHashingSettings,
     TrainReGeNetSettings,
     TrainRetrievalSettings,
@@ -48,7 +47,7 @@ def train(method: str, **options: Any) -> Any:
 
 def regenet_training(settings: Any) -> Callable[[Plan], ReGeNet]:
     """Check the settings at once, and return what trains."""
-    recipe = ReGeNetRecipe(**settings.given(ReGeNetChanges))
+    recipe = choose_recipe(settings.given(ReGeNetChanges), settings.out)
     schedule = Schedule(settings.length(Length(50)), recipe.batch_size, settings, settings.progress)
     decoder = pick_decoder(pick_device(settings.device), settings.decoder)
 

@@ -9,7 +9,7 @@ from advfast.retrieval.crossmodal import ReGeNet, attack
 from advfast.retrieval.crossmodal.budgets import Box, Words
 from advfast.retrieval.crossmodal.decoys import Decoys
 from advfast.retrieval.crossmodal.losses import likelihood
-from advfast.retrieval.crossmodal.regenet import PULL, SOFTNESS, ReGeNetMethod, _reworded
+from advfast.retrieval.crossmodal.paper import PULL, SOFTNESS, PaperTraining
 from advfast.settings.retrieval import ReGeNetRecipe
 
 
@@ -39,7 +39,7 @@ def test_word_budgets_hold(seed):
 
 def test_losses_follow_their_formulas(target):
     budget, rows = Box(0.5, bounded=True), target.pairs.train[:6]
-    training = ReGeNetMethod(target, {"text": budget}, ReGeNetRecipe(gamma=2, phi=3))
+    training = PaperTraining(target, {"text": budget}, ReGeNetRecipe("paper", gamma=2, phi=3))
     (x,), y = target.load("text", [rows]), target.labels(rows)
     training.bag_of_words = False  # so that the texts go in as they are
     critic_loss, generator_loss = (loss for _, loss, _ in training.losses(({"text": x}, y), 1.0))
@@ -70,12 +70,16 @@ def test_losses_follow_their_formulas(target):
     torch.testing.assert_close(generator_loss, expected)
 
 
-def test_training_texts_lose_half_their_words_and_gain_common_ones():
-    texts = _reworded(torch.tensor([1.0, 0, 0]).expand(20_000, 3), torch.tensor([0.1, 0.5, 0]))
+def test_training_texts_lose_words_and_gain_common_ones(target):
+    training = PaperTraining(target, {"text": Words(1)}, ReGeNetRecipe("paper"))
+    training.word_shares = torch.tensor([0.1, 0.5, 0])
+    texts = training.reworded(torch.tensor([1.0, 0, 0]).expand(20_000, 3), 0.5, 0.3)
     torch.testing.assert_close(texts.mean(0), torch.tensor([0.5, 0.15, 0]), atol=0.01, rtol=0)
 
 
-@pytest.mark.parametrize("parts", [{}, {"gcn": False}, {"label_network": False}], ids=str)
+@pytest.mark.parametrize(
+    "parts", [{}, {"recipe": "paper"}, {"gcn": False}, {"label_network": False}], ids=str
+)
 def test_learns_with_and_without_its_parts(encoders, pairs, tmp_path, parts):
     options = {"data": pairs, "words": 3, "precision": "fp32"}
     if "label_network" in parts:
@@ -90,6 +94,7 @@ def test_learns_with_and_without_its_parts(encoders, pairs, tmp_path, parts):
         **options,
         **parts,
     )
+    assert result.recipe == ("paper" if parts else "fast")
     for task in result.tasks:
         assert task.clean == 1
         assert max(row.map for row in task.rows if row.method == "regenet") < 0.7
