@@ -73,7 +73,7 @@ def regenet(recipe, words, device, dtype=torch.float32):
     def batch(device):
         return {"image": images(device), "text": _bits(WORDS, device).float()}, _bits(3, device)
 
-    changes = {"depth": 1} if recipe == "paper" else {"tile": 8, "window": 20}
+    changes = {"depth": 1} if recipe == "paper" else {"tile": 8}
     return TRAININGS[recipe](target, budgets, regenet_recipe({"width": 2, **changes})), batch
 
 

@@ -13,6 +13,7 @@ from advfast.data.pairs import Pairs
 from advfast.errors import InputError
 from advfast.retrieval.crossmodal import Encoders, ReGeNet, attack, paper
 from advfast.retrieval.crossmodal.scoring import Task
+from advfast.training.run import read_settings
 from tests.training.toy_job import Crash, crashing, weights
 
 
@@ -117,3 +118,15 @@ def test_ranks_share_the_scoring(on_ranks, tmp_path, count):
     expected = short(tmp_path / "one", "pgd")
     assert on_ranks(count, short, tmp_path / "many", "pgd") == [expected] * count
     assert files(tmp_path / "many") == files(tmp_path / "one")
+
+
+def test_an_unfinished_run_keeps_its_recipe(tmp_path):
+    with pytest.raises(Crash), crashing(3):
+        short(tmp_path, "regenet", pixels=False, recipe="paper")
+    # These keys are all that a run of format version 1 may have, and none names a recipe.
+    known = {"label_network", "gcn", "decoys", "width", "depth", "gamma", "phi", "batch_size"}
+    assert read_settings(tmp_path)["settings"].keys() == known
+    with pytest.raises(InputError, match="recipe paper has no setting tile"):
+        short(tmp_path, "regenet", pixels=False, tile=4)
+    short(tmp_path, "regenet", pixels=False)
+    assert ReGeNet(tmp_path).recipe.recipe == "paper"

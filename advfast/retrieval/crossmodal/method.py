@@ -26,8 +26,8 @@ class GeneratorTraining(Method):
         self, target: Target, budgets: dict[str, Budget], recipe: ReGeNetRecipe, aim: int | None
     ) -> None:
         self.target, self.budgets, self.recipe, self.aim = target, budgets, recipe, aim
-        pairs, text = target.pairs, budgets.get("text")
-        target.prepare(text.wording if isinstance(text, Replacements) else None)
+        pairs = target.pairs
+        target.prepare(budgets.get("text"))
         self.shapes = {m: query_shape(target, m, budget) for m, budget in budgets.items()}
         self.bag_of_words = pairs.bag_of_words and target.text_input == "vectors"
         self.word_shares = torch.from_numpy(pairs.texts[pairs.train].mean(0)).to(target.device)

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from advfast.engine.fused import fused
 from advfast.models.generators import ShallowNet
+from advfast.ops.box_blur import detail
 from advfast.ops.precision import autocast
 from advfast.training.method import Progress, ramp
-from advfast.transfer.generator.tiles import Tiles, detail
+from advfast.transfer.generator.tiles import Tiles
 
 LABEL_FEATURES, _HIDDEN = 64, 256
 _SHARPEST = 6.0

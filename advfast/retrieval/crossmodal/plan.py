@@ -11,7 +11,7 @@ from torch import Tensor
 from advfast.errors import InputError
 from advfast.retrieval.crossmodal.budgets import Budget, Replacements, make_budget
 from advfast.retrieval.crossmodal.generators import ReGeNet, query_shape
-from advfast.retrieval.crossmodal.inputs import Batch, Inputs
+from advfast.retrieval.crossmodal.inputs import OTHER, Batch, Inputs
 from advfast.retrieval.crossmodal.iterative import iterate
 from advfast.retrieval.crossmodal.opening import open_systems, target_class
 from advfast.retrieval.crossmodal.scoring import Trial
@@ -71,7 +71,6 @@ class Plan:
 def make_plan(
     model: Any, settings: Any, methods: Sequence[str], regenet: ReGeNet | None = None
 ) -> Plan:
-    """Everything is checked before the database is encoded."""
     (encoders, *others), pairs = open_systems(model, settings, regenet)
     device, progress = pick_device(settings.device), settings.progress
     target = Target(encoders, pairs, device=device, precision=settings.precision, progress=progress)
@@ -81,6 +80,7 @@ def make_plan(
     for m, budget in plan.budgets.items():
         if needs_gradient and not isinstance(budget, Replacements):
             target.check_gradient(m)
+        target.index(OTHER[m])  # which refuses unfit outputs before any training
     return plan
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from advfast.ops.pieces import Pieces
 from advfast.ops.precision import ieee_fp32
-from advfast.retrieval.crossmodal.budgets import Budget, Replacements
+from advfast.retrieval.crossmodal.budgets import Budget
 from advfast.retrieval.crossmodal.inputs import OTHER, Batch
 from advfast.retrieval.crossmodal.results import Row, Scores, TaskResult, Victim
 from advfast.retrieval.crossmodal.saving import QueryWriter, examples
@@ -56,7 +56,8 @@ class Task:
     def score(self, trials: Sequence[Trial]) -> TaskResult:
         """Run and score each trial. The examples come from the first."""
         target, modality, aim = self.target, self.modality, self.aim
-        target.prepare(self.budget.wording if isinstance(self.budget, Replacements) else None)
+        if {trial.method for trial in trials} - {"regenet", "noise"}:
+            target.prepare(self.budget)
         # The victims see the clean queries as they see the others: at the target's size.
         (clean,), _ = self._run(Trial("clean", None, [1], lambda x, _: iter([x])), None)
         outcomes = [self._run(trial, self.out) for trial in trials]

@@ -149,12 +149,13 @@ class System(Inputs):
         worded = modality == "text" and self.text_input != "vectors"
         return self.progress and (worded or vectors(self.pairs, modality) is None)
 
+    def _encode_database(self, modality: str) -> Tensor:
+        return self.encode(modality, self.database[modality])
+
     def index(self, modality: str) -> HammingIndex | CosineIndex:
         if modality not in self._indexes:
-            rows = self.database[modality]
-            if modality not in self.items:
-                self.items[modality] = self.encode(modality, rows)
-            items, labels = self.items[modality], self.pairs.relevance[rows]
+            self.items[modality] = items = self._encode_database(modality)
+            labels = self.pairs.relevance[self.database[modality]]
             centre = None if self.threshold is None else 0.0
             self._indexes[modality] = (
                 HammingIndex(items, labels=labels, threshold=centre)

@@ -1,6 +1,7 @@
 """The retrieval system under attack, as its attacker sees it."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from advfast.data.pairs import Pairs
 from advfast.errors import InputError
 from advfast.models.classifier import FrozenClassifier
+from advfast.retrieval.crossmodal.budgets import Budget, Replacements
 from advfast.retrieval.crossmodal.encoders import Encoder, Encoders
 from advfast.retrieval.crossmodal.inputs import MODALITIES, Batch
 from advfast.retrieval.crossmodal.system import System
@@ -47,40 +49,49 @@ class Target(System):
 
         self._known = pairs.train if pairs.classes else np.union1d(pairs.database, pairs.train)
         self.train_labels = self.labels(self._known)
+        self._outputs: dict[str, Tensor] = {}
         self._word_codes: tuple[Wording, Tensor] | None = None
 
-    @cached_property
     @torch.inference_mode(False)
-    def _train_outputs(self) -> dict[str, Tensor]:
-        rows, found = np.union1d(self.pairs.database, self._known), {}
-        for m in MODALITIES:
-            outputs = self.encode(m, rows)
-            self.items[m] = outputs[rows.searchsorted(self.database[m])]
-            found[m] = outputs[rows.searchsorted(self._known)]
-            self.index(m)
-        return found
+    def _known_outputs(self, modality: str) -> Tensor:
+        if modality not in self._outputs:
+            self._outputs[modality] = self.encode(modality, self._known)
+        return self._outputs[modality]
+
+    def _encode_database(self, modality: str) -> Tensor:
+        """Rows that are also known are encoded once."""
+        rows, known = self.database[modality], self._known
+        shared: Any = np.isin(rows, known)
+        items = torch.empty(len(rows), self.width, device=self.device)
+        if shared.any():
+            items[shared] = self._known_outputs(modality)[known.searchsorted(rows[shared])]
+        if not shared.all():
+            items[~shared] = self.encode(modality, rows[~shared])
+        return items
 
     @cached_property
     @torch.inference_mode(False)
     def train_codes(self) -> dict[str, Tensor]:
-        return {m: self.hard(outputs) for m, outputs in self._train_outputs.items()}
+        return {m: self.hard(self._known_outputs(m)) for m in MODALITIES}
 
     @cached_property
     @torch.inference_mode(False)
     def _scale(self) -> dict[str, Tensor]:
-        found = self._train_outputs.items()
-        return {m: outputs.square().mean().sqrt().clamp(min=1e-18) for m, outputs in found}
+        squares = {m: self._known_outputs(m).square().mean() for m in MODALITIES}
+        return {m: square.sqrt().clamp(min=1e-18) for m, square in squares.items()}
 
     def typical_image(self, column: int) -> Tensor:
         """The training image of a class that points most nearly at that class's texts."""
         own, texts = self.train_labels[:, column], self.train_codes["text"]
         lead = (own / own.sum().clamp(min=1)) @ texts - texts.mean(0)
-        best = (self._train_outputs["image"] @ lead).masked_fill(~own, -torch.inf).argmax()
+        best = (self._known_outputs("image") @ lead).masked_fill(~own, -torch.inf).argmax()
         return next(self.load("image", [[self._known[int(best)]]]))[0]
 
-    def prepare(self, wording: Wording | None = None) -> None:
+    def prepare(self, budget: Budget | None) -> None:
         """Encode now what attacks need, so that none is timed or recorded with that."""
-        _ = self.train_codes, self._scale, wording and self.word_codes(wording)
+        _ = self.train_codes, self._scale
+        if isinstance(budget, Replacements):
+            self.word_codes(budget.wording)
 
     @torch.inference_mode(False)
     @torch.enable_grad()

@@ -1,13 +1,15 @@
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from advfast.errors import InputError
-from advfast.retrieval.crossmodal import ReGeNet, attack
+from advfast.retrieval.crossmodal import ReGeNet, Target, attack, evaluate
 from advfast.retrieval.crossmodal.budgets import Box, Words
 from advfast.retrieval.crossmodal.decoys import Decoys
+from advfast.retrieval.crossmodal.fast import FastTraining
 from advfast.retrieval.crossmodal.losses import likelihood
 from advfast.retrieval.crossmodal.paper import PULL, SOFTNESS, PaperTraining
 from advfast.settings.retrieval import ReGeNetRecipe
@@ -119,3 +121,28 @@ def test_stored_generators_serve_new_queries_and_budgets(encoders, pairs, target
     for queries, given, message in [(x - 1, labels, "lie in"), (x, labels[:, :1], "multi-hot")]:
         with pytest.raises(InputError, match=message):
             regenet("image", queries, given)
+
+
+def test_fast_trains_on_windows_and_then_on_whole_images(pairs, encoders):
+    sides = []
+    image = torch.nn.Sequential(torch.nn.Conv2d(3, 3, 3), *encoders.image)
+    image.register_forward_pre_hook(lambda _, inputs: sides.append(inputs[0].shape[2]))
+    target = Target(replace(encoders, image=image), pairs, precision="fp32", progress=False)
+    budgets, rows = {"image": Box(8 / 255, True, True)}, pairs.train[:2]
+    training = FastTraining(target, budgets, ReGeNetRecipe(tile=8, window=12))
+    batch = {"image": next(target.load("image", [rows]))}, target.labels(rows)
+    assert training.model.generators["image"].tiles[0].std() > 0.5  # from photos
+    for progress, side in [(0.1, 12), (0.9, 20)]:
+        training.phase(progress)
+        training.loss(batch, progress)
+        assert sides[-1] == side
+
+
+def test_only_what_is_searched_is_encoded(pairs, encoders):
+    read = []
+    counted = replace(pairs, read_image=lambda *at: read.append(at[0]) or pairs.read_image(*at))
+    split = replace(counted, train=pairs.train[:30], database=pairs.train[20:])
+    options = {"modalities": "image", "iterations": 1, "progress": False}
+    (task,) = evaluate("pgd", encoders, data=split, **options).tasks
+    assert task.clean == 1
+    assert max(read) == pairs.train[29]
