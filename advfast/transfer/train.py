@@ -31,7 +31,14 @@ from advfast.transfer.generator.model import Generator
 from advfast.transfer.generator.photos import start_from_photos, start_from_training
 from advfast.transfer.generator.tiles import Tiles
 from advfast.transfer.method import GeneratorMethod
-from advfast.transfer.methods.fitting import asked, begun_with, fitted, planned_samples, resumed
+from advfast.transfer.methods.fitting import (
+    asked,
+    begun_with,
+    fitted,
+    for_shape,
+    planned_samples,
+    resumed,
+)
 from advfast.transfer.methods.inputs import extra_inputs
 from advfast.transfer.methods.own import install
 from advfast.transfer.methods.recipes import Choice, choose_recipe
@@ -88,7 +95,7 @@ def train_chosen(choice: Choice, settings: TrainSettings) -> Attack:
     held = held_back.held_count(len(data))
     held = stored["data"].get("held_back", 0) if stored.get("data") else held
     kept, checked = held_back.split(len(data), min(held, len(data) - 1))
-    fresh = fitted(choice, len(kept), len(targets), settings.accumulate, where)
+    fresh = fitted(for_shape(choice, shape), len(kept), len(targets), settings.accumulate, where)
     recipe = resumed(stored, choice) or fresh
     aims = [target for target in targets if target is not None]
     searches = recipe.photo_start and bool(aims) and not starts

@@ -11,10 +11,11 @@ _TURN, _SHIFT = 0.14, 0.1  # in radians, and in half sides
 def zoomed(images: Tensor) -> Tensor:
     """Each image shrunk or enlarged at random, slightly turned and moved, and perhaps flipped.
 
-    What lies beyond its border is mirrored.
+    What lies beyond its border is mirrored. A third stay as they are, for a model that sees
+    something else in a moved image.
     """
-    draws = 2 * torch.rand(6, len(images), device=images.device, dtype=images.dtype) - 1
-    scale, aspect, turn, across, down, flip = draws.unbind()
+    draws = 2 * torch.rand(7, len(images), device=images.device, dtype=images.dtype) - 1
+    scale, aspect, turn, across, down, flip = (draws[1:] * (draws[0] > -1 / 3)).unbind()
     wide = (_SCALE * scale + _ASPECT * aspect).exp() * torch.where(flip < 0, -1, 1)
     tall = (_SCALE * scale - _ASPECT * aspect).exp()
     cos, sin = (_TURN * turn).cos(), (_TURN * turn).sin()

@@ -3,10 +3,12 @@
 import pytest
 import torch
 
+from advfast.training.run import read_settings
+from advfast.transfer import Classifier
 from advfast.transfer.generator.eraser import Eraser
 from advfast.transfer.methods.recipes import choose_recipe
 from advfast.transfer.zoom import zoomed
-from tests.toys import SIZE
+from tests.toys import SIZE, Matcher, write_patterns
 
 STRIPES = (torch.arange(SIZE) // 4 % 2 * 0.8).expand(SIZE, SIZE)
 
@@ -21,7 +23,7 @@ def test_tiles_start_from_the_training_photos_that_show_their_targets(quick_trai
         "too many": torch.arange(40),
     }
     data = (images, classes[labels]) if labels else images
-    attack = quick_train(recipe="fast", data=data, target=[0, 1], steps=1)
+    attack = quick_train(recipe="fast", data=data, target=[0, 1], steps=1, tile=SIZE)
     assert attack.recipe.endswith("from a training photo")
     for target, across in [(0, 2), (1, 3)]:
         made = attack.aimed(target)(torch.full((1, 3, SIZE, SIZE), 0.5))
@@ -30,7 +32,7 @@ def test_tiles_start_from_the_training_photos_that_show_their_targets(quick_trai
 
 @pytest.mark.parametrize("options", [{"photo_start": False}, {"target": None}])
 def test_a_run_with_no_photo_says_so(quick_train, options):
-    assert "training photo" not in quick_train(recipe="fast", **options).recipe
+    assert "training photo" not in quick_train(recipe="fast", tile=SIZE, **options).recipe
 
 
 def test_the_eraser_takes_out_texture_and_leaves_brightness():
@@ -43,7 +45,8 @@ def test_zoom_shrinks_enlarges_and_flips_each_image_by_itself():
     ramp = torch.linspace(0, 1, 41).expand(200, 1, 21, 41)
     made = zoomed(ramp)
     slopes = 40 * (made[:, 0, 10, 21] - made[:, 0, 10, 20])
-    assert 70 < (slopes < 0).sum() < 130
+    assert 45 < (slopes < 0).sum() < 90
+    assert 45 < ((made - ramp).abs().amax((1, 2, 3)) < 1e-5).sum() < 90
     assert 0.65 < slopes.abs().min() < 0.8
     assert 1.3 < slopes.abs().max() < 1.5
 
@@ -51,3 +54,14 @@ def test_zoom_shrinks_enlarges_and_flips_each_image_by_itself():
 def test_settings_of_the_three_views_choose_them():
     assert choose_recipe("cbla", {}).recipe.views == "zoom"
     assert choose_recipe("cbla", {"strength": 1}).recipe.views == "sic"
+
+
+def test_small_images_get_a_network_that_sees_them_whole(quick_train, tmp_path):
+    """A model that reads each pixel's place, which no repeating or zoomed pattern can follow."""
+    data = write_patterns(tmp_path, each=12)
+    options = {"recipe": "fast", "surrogate": Classifier(Matcher(), 12), "width": 8}
+    attack = quick_train(data=data, target=None, eps=8 / 255, steps=40, **options)
+    assert read_settings(attack.folder)["recipe"]["generator"] == "unet"
+    assert attack.white_box.hits == attack.white_box.total == 6
+    tiled = quick_train(data=data, tile=12, **options)
+    assert read_settings(tiled.folder)["recipe"]["generator"] == "shallow"

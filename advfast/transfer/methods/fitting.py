@@ -1,4 +1,4 @@
-"""Fit the `fast` recipe to a training's length and device, and keep a run to what it began with."""
+"""Fit the `fast` recipe to a training and its device, and keep a run to what it began with."""
 
 import re
 from collections.abc import Mapping
@@ -9,13 +9,20 @@ import torch
 
 from advfast.settings.training import Length
 from advfast.settings.transfer import Recipe
+from advfast.shapes import Shape
 from advfast.training import ranks
 from advfast.transfer.methods.recipes import SCALED, Choice, stored_recipe
 
 # Images a minute against ResNet-50. The GPU's figure is an estimate; only its root counts.
 _PER_THREAD, _PER_GPU = 1500, 90_000
 _STEPS_PER_IMAGE = 400  # in a batch: batch and steps then both grow with the root of the work
+_SMALL_SIDE = 48
 _MOST_IMAGES = {"cpu": 32, "gpu": 96}  # in a batch, for each rank
+
+
+def for_shape(choice: Choice, shape: Shape) -> Choice:
+    small = choice.small if max(shape[1:]) < _SMALL_SIDE else None
+    return replace(choice, recipe=small or choice.recipe)
 
 
 def planned_samples(length: Length, images: int, targets: int, device: torch.device) -> float:

@@ -44,9 +44,14 @@ RECIPES_0_3: Recipes = {
     },
 }
 _FAST = replace(_FAST_0_3, views="zoom", tile_lr=0.05, chroma=0.7, erase=True, photo_start=True)
+# What `fast` is on small images, where a tile has no room and each pixel's place matters.
+_SMALL = Recipe(
+    eps=_FAST.eps, views="none", width=16, predicts="perturbation", lr=2e-3, betas=_FAST.betas,
+    decay=True, sigma=None, strength=_FAST.strength, crop=_FAST.crop,
+)  # fmt: skip
 RECIPES: Recipes = {
-    **{method: {**named, "fast": _FAST} for method, named in RECIPES_0_3.items()},
-    "cbla": {"paper": Recipe(predicts="residual"), "fast": _FAST},
+    **{method: {**named, "fast": _FAST, "small": _SMALL} for method, named in RECIPES_0_3.items()},
+    "cbla": {"paper": Recipe(predicts="residual"), "fast": _FAST, "small": _SMALL},
     "pattern": {**RECIPES_0_3["pattern"], "fast": replace(_FAST, generator="none", erase=False)},
 }
 SCALED = ("batch_size", "width")  # what `fast` fits to the length and the device, unless given
@@ -73,6 +78,7 @@ class Choice:
     length: Length
     changes: dict[str, Any]
     differing: list[str]  # the changes that the name alone would not give
+    small: Recipe | None  # for small images, unless the options ask for a tile
 
     @property
     def title(self) -> str:
@@ -128,14 +134,17 @@ def choose_recipe(given: Any, options: Mapping[str, Any], recipes: Recipes = REC
         recipe = replace(recipe, **{key: getattr(Recipe, key) for key in FOR_TILES})
     if name == "paper" and "generator" in changes:  # each network has its published width
         recipe = replace(recipe, width=64 if changes["generator"] == "resnet" else 32)
-    if changes.keys() & {"strength", "crop"}:  # only those views have them
-        recipe = replace(recipe, views="sic")
-    recipe = replace(recipe, **changes)
+    implied: dict[str, Any] = {"views": "sic"} if changes.keys() & {"strength", "crop"} else {}
+    recipe = replace(recipe, **implied | changes)
+    tiled = changes.keys() & {"predicts", *FOR_TILES} or recipe.generator == "none"
+    tiled = tiled or (settings.target_data is not None and not kind.needs_examples)
+    small = recipes[family].get("small") if name == "fast" and not tiled else None
+    small = small and replace(small, **implied | changes)
     if recipe.generator == "none" and recipe.predicts not in ("delta", "tile"):
         raise InputError("a generator with no network is the method `pattern`")
     differing = [k for k, v in changes.items() if v != base[k] or (name == "fast" and k in SCALED)]
     length = settings.length(DEFAULT_LENGTHS[name])
-    return Choice(method, kind, code, name, recipe, length, changes, differing)
+    return Choice(method, kind, code, name, recipe, length, changes, differing, small)
 
 
 def stored_recipe(settings: Mapping[str, Any]) -> Recipe:
