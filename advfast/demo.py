@@ -28,7 +28,7 @@ def transfer_demo(out: Path, minutes: float = 2.5) -> str:
     write_transfer_samples(training, held_out)
     attack = train(
         "cbla", data=training, target="peacock", surrogate=surrogate, out=out / "run",
-        recipe="fast", minutes=minutes,
+        minutes=minutes,
     )  # fmt: skip
     (result,) = evaluate(attack, data=held_out, victims=[surrogate, victim], out=attack.folder)
 

@@ -14,7 +14,7 @@ def main(nips: str, photos: str, out: str = "runs/nips", minutes: float = 60, im
     """`nips` holds the images and their CSV. A generator learns each target that they have."""
     data = open_images(nips, max_images=images)
     classes = sorted(set(data.targets(1000, "TargetClass")))
-    attack = train("cbla", data=photos, target=classes, recipe="fast", minutes=minutes, out=out)
+    attack = train("cbla", data=photos, target=classes, minutes=minutes, out=out)
     results = evaluate(
         attack, "mim", "dim", data=data, targets="TargetClass", iterations=20,
         victims="resnet50,densenet121", out=out,

@@ -33,9 +33,7 @@ def main(
     mine = Classifier(model, size=SIZE, mean=MEAN, std=STD, name="mine")
 
     # With no target, the generator learns to cause any mistake.
-    attack = train(
-        "cbla", data=photos, target=None, surrogate=mine, recipe="fast", steps=steps, out=out
-    )
+    attack = train("cbla", data=photos, target=None, surrogate=mine, steps=steps, out=out)
     # Noise is the control. An iterative attack is usually the stronger on a model that it can see.
     results = evaluate(
         attack, "noise", "mim", data=held_out, victims=mine, surrogate=mine, iterations=20,

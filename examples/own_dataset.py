@@ -15,7 +15,7 @@ def main(
     """Samples are (image in [0, 1], label). Give `mean` and `std` if the model needs them."""
     mine = Classifier(model, name="mine")
     attack = train(
-        "cbla", data=training, target=None, surrogate=mine, recipe="fast", eps=0.3, steps=steps,
+        "cbla", data=training, target=None, surrogate=mine, eps=0.3, steps=steps,
         out=out / "generator",
     )  # fmt: skip
     results = evaluate(

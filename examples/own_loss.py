@@ -16,8 +16,8 @@ def margin(logits, targets):
 def main(surrogate, victims, photos, held_out, out, target=3, steps=2000):
     """`surrogate` is an nn.Module, and `victims` are any models."""
     common = {"data": photos, "target": target, "surrogate": surrogate, "steps": steps}
-    cbla = train("cbla", recipe="fast", out=f"{out}/cbla", **common)
-    mine = train("cbla", recipe="fast", loss=margin, out=f"{out}/margin", **common)
+    cbla = train("cbla", out=f"{out}/cbla", **common)
+    mine = train("cbla", loss=margin, out=f"{out}/margin", **common)
     pgd = torchattacks.PGD(surrogate, eps=16 / 255, alpha=2 / 255, steps=20)
     results = evaluate(cbla, mine, pgd, data=held_out, victims=[surrogate, *victims], out=out)
     print(evaluation_text(results))
