@@ -225,7 +225,11 @@ class _Study:
             if not (run / WEIGHTS).exists():
                 # So that an unfit victim wastes no training.
                 self.scorer.clean_pass(self.scorer.source.shape_for(model.shape))
-                call = {"target": _classes(cell.target), "out": run, "seed": cell.seed}
+                call: dict[str, Any] = {
+                    "target": _classes(cell.target),
+                    "out": run,
+                    "seed": cell.seed,
+                }
                 call |= {"device": self.device, "surrogate": model, "progress": self.progress}
                 settings = TrainSettings.of(cell.options | call)
                 train_chosen(self._choice(cell.method, cell.options), settings)
