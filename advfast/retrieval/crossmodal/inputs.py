@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from advfast.data.loader import in_order, load_batches
+from advfast.data.loader import default_batch_size, in_order, load_batches
 from advfast.data.pairs import Pairs
 from advfast.ops.uploads import upload
+from advfast.shapes import Shape
 
 MODALITIES = ("image", "text")
 OTHER = {"image": "text", "text": "image"}
@@ -29,10 +30,11 @@ def chunks(rows: np.ndarray, batch_size: int) -> list[np.ndarray]:
     return [rows[part.start : part.stop] for part in in_order(len(rows), batch_size)]
 
 
-def batch_size_for(pairs: Pairs, modality: str, device: torch.device) -> int:
+def batch_size_for(pairs: Pairs, modality: str, device: torch.device, size: int = 224) -> int:
     if vectors(pairs, modality) is not None:
         return 256
-    return 8 if device.type == "cpu" else 64
+    fitting = 2 * default_batch_size(device, Shape.of(size))
+    return min(fitting, 256) if device.type == "cpu" else 64
 
 
 def as_strings(texts: Iterable[str]) -> np.ndarray:
@@ -70,7 +72,7 @@ class Inputs:
     def batches(self, modality: str, rows: np.ndarray) -> list[np.ndarray]:
         if modality == "text" and self.text_input != "vectors":
             return chunks(rows, 32 if self.device.type == "cpu" else 256)
-        return chunks(rows, batch_size_for(self.pairs, modality, self.device))
+        return chunks(rows, batch_size_for(self.pairs, modality, self.device, self.size))
 
     def labels(self, rows: Rows) -> Tensor:
         """Multi-hot, or the pairs' own ids where they have no labels."""

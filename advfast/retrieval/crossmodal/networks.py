@@ -102,11 +102,16 @@ class TileGenerator(nn.Module):
 
     def forward(self, x: Tensor, slots: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
         # A window may lie anywhere on the tiles.
-        pattern = self.tiles.over(x, slots, shifted=self.training)
+        side, (height, width) = self.tiles[0].shape[2], x.shape[2:]
+        tiles = self.tiles.over(x[:, :, :side, :side], slots, shifted=self.training)
+        # Repeated only now and with the channels last, as the images have them.
+        repeated = tiles.permute(0, 2, 3, 1).repeat(1, -(-height // side), -(-width // side), 1)
+        pattern = repeated[:, :height, :width].permute(0, 3, 1, 2)
         texture = detail(x, 3) / eps
-        seen = torch.cat([2 * x - 1, texture.tanh(), pattern.detach().expand_as(x)], dim=1)
+        parts = 2 * x - 1, texture.tanh(), pattern.detach().expand_as(x)
+        seen = torch.cat([part.permute(0, 2, 3, 1) for part in parts], dim=3).permute(0, 3, 1, 2)
         with autocast(x.device, dtype):
-            correction = fused(self.network, seen.contiguous(memory_format=torch.channels_last))
+            correction = fused(self.network, seen)
         return _OVERSHOOT * pattern - self.erasing * texture + correction
 
 
