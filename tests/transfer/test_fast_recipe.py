@@ -8,7 +8,7 @@ from advfast.transfer import Classifier
 from advfast.transfer.generator.eraser import Eraser
 from advfast.transfer.methods.recipes import choose_recipe
 from advfast.transfer.zoom import zoomed
-from tests.toys import SIZE, Matcher, write_patterns
+from tests.toys import SIZE, Matcher, colour_classifier, write_patterns
 
 STRIPES = (torch.arange(SIZE) // 4 % 2 * 0.8).expand(SIZE, SIZE)
 
@@ -23,16 +23,16 @@ def test_tiles_start_from_the_training_photos_that_show_their_targets(quick_trai
         "too many": torch.arange(40),
     }
     data = (images, classes[labels]) if labels else images
-    attack = quick_train(recipe="fast", data=data, target=[0, 1], steps=1, tile=SIZE)
+    attack = quick_train(recipe="fast", data=data, target=[0, 1], steps=1, photo_start=True)
     assert attack.recipe.endswith("from a training photo")
     for target, across in [(0, 2), (1, 3)]:
         made = attack.aimed(target)(torch.full((1, 3, SIZE, SIZE), 0.5))
         assert made.std(across).mean() > 3 * made.std(5 - across).mean()
 
 
-@pytest.mark.parametrize("options", [{"photo_start": False}, {"target": None}])
+@pytest.mark.parametrize("options", [{"photo_start": False}, {"photo_start": True, "target": None}])
 def test_a_run_with_no_photo_says_so(quick_train, options):
-    assert "training photo" not in quick_train(recipe="fast", tile=SIZE, **options).recipe
+    assert "training photo" not in quick_train(recipe="fast", **options).recipe
 
 
 def test_the_eraser_takes_out_texture_and_leaves_brightness():
@@ -63,5 +63,6 @@ def test_small_images_get_a_network_that_sees_them_whole(quick_train, tmp_path):
     attack = quick_train(data=data, target=None, eps=8 / 255, steps=40, **options)
     assert read_settings(attack.folder)["recipe"]["generator"] == "unet"
     assert attack.white_box.hits == attack.white_box.total == 6
-    tiled = quick_train(data=data, tile=12, **options)
-    assert read_settings(tiled.folder)["recipe"]["generator"] == "shallow"
+    larger = quick_train(recipe="fast", surrogate=Classifier(colour_classifier().module, 48))
+    assert read_settings(larger.folder)["recipe"]["generator"] == "shallow"
+    assert larger.recipe.endswith("from a training photo")

@@ -21,8 +21,9 @@ _MOST_IMAGES = {"cpu": 32, "gpu": 96}  # in a batch, for each rank
 
 
 def for_shape(choice: Choice, shape: Shape) -> Choice:
-    small = choice.small if max(shape[1:]) < _SMALL_SIDE else None
-    return replace(choice, recipe=small or choice.recipe)
+    if max(shape[1:]) >= _SMALL_SIDE:
+        return choice
+    return replace(choice, recipe=choice.small)
 
 
 def planned_samples(length: Length, images: int, targets: int, device: torch.device) -> float:

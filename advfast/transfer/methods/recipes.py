@@ -44,15 +44,16 @@ RECIPES_0_3: Recipes = {
     },
 }
 _FAST = replace(_FAST_0_3, views="zoom", tile_lr=0.05, chroma=0.7, erase=True, photo_start=True)
-# What `fast` is on small images, where a tile has no room and each pixel's place matters.
-_SMALL = Recipe(
-    eps=_FAST.eps, views="none", width=16, predicts="perturbation", lr=2e-3, betas=_FAST.betas,
-    decay=True, sigma=None, strength=_FAST.strength, crop=_FAST.crop,
-)  # fmt: skip
+# `fast` on small images: a photo has no room there, and each pixel's place matters.
+_SMALL = replace(_FAST_0_3, views="none", fade=1.0, generator="unet", batch_size=16, lr=2e-3)
 RECIPES: Recipes = {
     **{method: {**named, "fast": _FAST, "small": _SMALL} for method, named in RECIPES_0_3.items()},
     "cbla": {"paper": Recipe(predicts="residual"), "fast": _FAST, "small": _SMALL},
-    "pattern": {**RECIPES_0_3["pattern"], "fast": replace(_FAST, generator="none", erase=False)},
+    "pattern": {
+        "paper": RECIPES_0_3["pattern"]["paper"],
+        "fast": replace(_FAST, generator="none", erase=False),
+        "small": replace(_SMALL, generator="none"),
+    },
 }
 SCALED = ("batch_size", "width")  # what `fast` fits to the length and the device, unless given
 DEFAULT_LENGTHS = {"paper": Length(epochs=15), "fast": Length(minutes=10)}
@@ -78,7 +79,7 @@ class Choice:
     length: Length
     changes: dict[str, Any]
     differing: list[str]  # the changes that the name alone would not give
-    small: Recipe | None  # for small images, unless the options ask for a tile
+    small: Recipe  # in the place of `recipe`, on small images
 
     @property
     def title(self) -> str:
@@ -122,29 +123,33 @@ def choose_recipe(given: Any, options: Mapping[str, Any], recipes: Recipes = REC
             raise InputError(f"your own {key} must be a function or a module, not {found!r:.80}")
     if "loss" in code and not issubclass(kind, METHODS["cbla"]):
         raise InputError(f"{method} has a loss of its own: give yours to cbla")
-    name, recipe = settings.recipe, recipes[family][settings.recipe]
+    name, named = settings.recipe, recipes[family]
+    forms = [named[name], named.get("small", named[name]) if name == "fast" else named[name]]
     if "generator" in code:
-        recipe = replace(recipe, predicts="perturbation")
-    base = {k: v for k, v in asdict(recipe).items() if k not in _UNUSED.get(family, ())}
+        forms = [replace(form, predicts="perturbation") for form in forms]
+    base = {k: v for k, v in asdict(forms[0]).items() if k not in _UNUSED.get(family, ())}
     if unknown := changes.keys() - base.keys():
         raise InputError(f"unknown setting {min(unknown)!r}: {method} has {', '.join(base)}")
+    recipe, small = (_changed(form, name, changes) for form in forms)
+    differing = [k for k, v in changes.items() if v != base[k] or (name == "fast" and k in SCALED)]
+    length = settings.length(DEFAULT_LENGTHS[name])
+    return Choice(method, kind, code, name, recipe, length, changes, differing, small)
+
+
+def _changed(recipe: Recipe, name: str, changes: Mapping[str, Any]) -> Recipe:
+    """With the user's changes, and what follows from them."""
     if changes.get("predicts", recipe.predicts) != "tile":
         if given := [key for key in FOR_TILES if changes.get(key)]:
             raise InputError(f'{given[0]} is for predicts="tile"')
         recipe = replace(recipe, **{key: getattr(Recipe, key) for key in FOR_TILES})
     if name == "paper" and "generator" in changes:  # each network has its published width
         recipe = replace(recipe, width=64 if changes["generator"] == "resnet" else 32)
-    implied: dict[str, Any] = {"views": "sic"} if changes.keys() & {"strength", "crop"} else {}
-    recipe = replace(recipe, **implied | changes)
-    tiled = changes.keys() & {"predicts", *FOR_TILES} or recipe.generator == "none"
-    tiled = tiled or (settings.target_data is not None and not kind.needs_examples)
-    small = recipes[family].get("small") if name == "fast" and not tiled else None
-    small = small and replace(small, **implied | changes)
+    if changes.keys() & {"strength", "crop"}:
+        recipe = replace(recipe, views="sic")
+    recipe = replace(recipe, **changes)
     if recipe.generator == "none" and recipe.predicts not in ("delta", "tile"):
         raise InputError("a generator with no network is the method `pattern`")
-    differing = [k for k, v in changes.items() if v != base[k] or (name == "fast" and k in SCALED)]
-    length = settings.length(DEFAULT_LENGTHS[name])
-    return Choice(method, kind, code, name, recipe, length, changes, differing, small)
+    return recipe
 
 
 def stored_recipe(settings: Mapping[str, Any]) -> Recipe:
