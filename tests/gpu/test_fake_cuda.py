@@ -66,6 +66,8 @@ def on_fake_cuda(monkeypatch):
                 patch.setattr(kind, "__deepcopy__", fake)
             patch.setattr(Pairs, "__deepcopy__", lambda self, memo: self, raising=False)
             method = copy.deepcopy(method)
+        if name.startswith("regenet"):
+            method.target.device = CUDA
         monkeypatch.setattr(Tensor, "backward", backward)
         # Or autocast would turn itself off.
         monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
