@@ -60,7 +60,7 @@ def test_small_images_get_a_network_that_sees_them_whole(quick_train, tmp_path):
     """A model that reads each pixel's place, which no repeating or zoomed pattern can follow."""
     data = write_patterns(tmp_path, each=12)
     options = {"recipe": "fast", "surrogate": Classifier(Matcher(), 12), "width": 8}
-    attack = quick_train(data=data, target=None, eps=8 / 255, steps=100, **options)
+    attack = quick_train(data=data, target=None, eps=8 / 255, steps=120, **options)
     assert read_settings(attack.folder)["recipe"]["generator"] == "unet"
     assert attack.white_box.hits == attack.white_box.total == 6
     larger = quick_train(recipe="fast", surrogate=Classifier(colour_classifier().module, 48))

@@ -45,7 +45,7 @@ RECIPES_0_3: Recipes = {
 }
 _FAST = replace(_FAST_0_3, views="zoom", tile_lr=0.05, chroma=0.7, erase=True, photo_start=True)
 # `fast` on small images: a photo has no room there, and each pixel's place matters.
-_SMALL = replace(_FAST_0_3, views="none", fade=1.0, generator="unet", batch_size=16, lr=2e-3)
+_SMALL = replace(_FAST_0_3, views="none", fade=1.0, generator="unet", batch_size=16)
 RECIPES: Recipes = {
     **{method: {**named, "fast": _FAST, "small": _SMALL} for method, named in RECIPES_0_3.items()},
     "cbla": {"paper": Recipe(predicts="residual"), "fast": _FAST, "small": _SMALL},
