@@ -120,7 +120,8 @@ def generate(device: Device = None, *, batch: int = 4, size: int = 224) -> Case:
         network = plain.network(unet.requires_grad_(False), form)
 
         def pixels(clean: Tensor) -> Tensor:
-            adversarial = plain.smooth_project(unet.image(network(clean)), clean, _EPS, kernel)
+            image = plain.residual_image(network, clean, _EPS)
+            adversarial = plain.smooth_project(image, clean, _EPS, kernel)
             return (255 * adversarial).round().byte()
 
         return torch.no_grad()(partial(compiler(pixels), _images(batch, shape, where)))

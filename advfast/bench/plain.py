@@ -36,6 +36,14 @@ def smooth_as_channels(images: Tensor, kernel: Tensor) -> Tensor:
     return smoothed.view(images.shape)
 
 
+def residual_image(unet: Callable[[Tensor], Tensor], clean: Tensor, eps: float) -> Tensor:
+    """What the paper's generator makes of `clean`, before smoothing."""
+    blurred = F.avg_pool2d(clean, (9, 1), 1, (4, 0), count_include_pad=False)
+    blurred = F.avg_pool2d(blurred, (1, 9), 1, (0, 4), count_include_pad=False)
+    texture = (12 * (clean - blurred)).tanh() + 0.3 * (2 * clean - 1)
+    return clean + 12.75 * eps * unet(texture).float()
+
+
 def smooth_project(candidate: Tensor, clean: Tensor, eps: float, kernel: Tensor) -> Tensor:
     return project(F.conv2d(candidate, kernel, padding=1, groups=3), clean, eps)
 

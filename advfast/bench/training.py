@@ -107,7 +107,8 @@ def _paper_cbla(setup: _Setup, compiler: Compiler, form: Form) -> Work:
 
     @compiler
     def loss(params: Tensor) -> Tensor:
-        images = plain.smooth_project(network.image(generate(clean)), clean, recipe.eps, kernel)
+        images = plain.residual_image(generate, clean, recipe.eps)
+        images = plain.smooth_project(images, clean, recipe.eps, kernel)
         logits = classify(plain.sic_views(images, params, dtype))
         return 3 * plain.cosine_loss(logits.float(), _TARGET)
 

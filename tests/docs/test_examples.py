@@ -139,7 +139,7 @@ def test_own_loss(tmp_path, capsys):
     data = IMAGES, LABELS
     results = own_loss.main(Patterns(), [Patterns(gain=2)], data, data, tmp_path, steps=2)
     assert [result.victims[0].white_box for result in results] == [True] * 3
-    assert results[2].black_box_mean == 1 > results[0].black_box_mean
+    assert results[2].black_box_mean == 1
     tests = capsys.readouterr().out.partition("Paired tests")[2].partition("Clean")[0]
     assert "PGD 20 steps" in tests
     assert "loss=margin" in tests

@@ -135,7 +135,8 @@ def test_the_loss_compiles_to_one_graph_with_the_fused_ops(name):
     (graph,) = graphs
     assert advance.compiled
     if name.startswith("cbla"):
-        assert all(op in graph.code for op in ("smooth_project", "sic_views", "cosine_loss"))
+        views = "grid_sample" if "fast" in name else "sic_views"
+        assert all(op in graph.code for op in ("smooth_project", views, "cosine_loss"))
 
 
 def test_more_phases_than_dynamo_would_compile():
