@@ -34,7 +34,7 @@ from advfast.transfer.evaluation.scorer import Scorer, load_victims
 from advfast.transfer.evaluation.store import FOLDER, write_evaluations
 from advfast.transfer.methods.fitting import is_of_0_3
 from advfast.transfer.methods.inputs import extra_inputs
-from advfast.transfer.methods.recipes import RECIPES, RECIPES_0_3, Choice, choose_recipe
+from advfast.transfer.methods.recipes import RECIPES_0_3, Choice, choose_recipe
 from advfast.transfer.surrogates import describe, is_surrogate, probed
 from advfast.transfer.targets import ImageTargets, target_index, target_indices
 from advfast.transfer.train import train_chosen
@@ -129,7 +129,7 @@ class _Study:
     def _choice(self, method: str, options: dict[str, Any]) -> Choice:
         if self.as_0_3:
             return choose_recipe(method, {"recipe": "paper"} | options, RECIPES_0_3)
-        return choose_recipe(method, options, RECIPES)
+        return choose_recipe(method, options)
 
     def cells(self) -> Iterator[_Cell]:
         """Checks each, so that a mistake shows before any training."""
@@ -225,12 +225,10 @@ class _Study:
             if not (run / WEIGHTS).exists():
                 # So that an unfit victim wastes no training.
                 self.scorer.clean_pass(self.scorer.source.shape_for(model.shape))
-                call: dict[str, Any] = {
-                    "target": _classes(cell.target),
-                    "out": run,
-                    "seed": cell.seed,
-                }
-                call |= {"device": self.device, "surrogate": model, "progress": self.progress}
+                call = {
+                    "target": _classes(cell.target), "out": run, "seed": cell.seed,
+                    "device": self.device, "surrogate": model, "progress": self.progress,
+                }  # fmt: skip
                 settings = TrainSettings.of(cell.options | call)
                 train_chosen(self._choice(cell.method, cell.options), settings)
             yield run
